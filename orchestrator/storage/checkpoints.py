@@ -1,14 +1,15 @@
 """Checkpoint folders. One counts only once its manifest, written last, lists its files with their checksums."""
 
 import hashlib
+import json
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 from orchestrator.spec.events import Progress, StateFile
 from orchestrator.spec.json_text import to_json
-from orchestrator.storage.formats import Stored
+from orchestrator.storage.formats import Stored, stored_content
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import patiently
 
@@ -22,11 +23,12 @@ class Manifest(Stored):
     progress: Progress
     files: list[StateFile]
     sha256: str = ""
-    """Of `progress` and `files`."""
+    """The seal: a checksum of `progress` and `files` as they were stored."""
 
-    def sealed(self) -> Self:
-        checksum = hashlib.sha256(to_json([self.progress, self.files]).encode()).hexdigest()
-        return self.model_copy(update={"sha256": checksum})
+
+def _seal_of(content: dict[str, Any]) -> str:
+    """Takes the stored JSON and not the classes, whose later fields would change the seal of older checkpoints."""
+    return hashlib.sha256(to_json([content["progress"], content["files"]]).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,9 @@ class Checkpoints:
     def open(self, step: int, check: Check) -> Checkpoint:
         folder = self.folder(step)
         try:
-            manifest = Manifest.read(folder / _MANIFEST)
-            intact = manifest == manifest.sealed() and manifest.progress.step == step
+            content = stored_content(folder / _MANIFEST)
+            manifest = Manifest.model_validate(content)
+            intact = manifest.sha256 == _seal_of(content) and manifest.progress.step == step
         except ValueError:
             intact = False
         problem = next(filter(None, check(folder, manifest.files)), None) if intact else f"{_MANIFEST} was altered"
@@ -72,7 +75,9 @@ class Checkpoints:
 
     def commit(self, progress: Progress, files: list[StateFile]) -> None:
         folder = self.folder(progress.step)
-        Manifest(progress=progress, files=files).sealed().write(folder / _MANIFEST)
+        manifest = Manifest(progress=progress, files=files)
+        manifest.sha256 = _seal_of(json.loads(to_json(manifest)))
+        manifest.write(folder / _MANIFEST)
         self._damaged.discard(progress.step)
         listed = {_MANIFEST, *(file.name for file in files)}
         for child in folder.children():

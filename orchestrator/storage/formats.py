@@ -1,7 +1,7 @@
 """JSON files that carry their format's version."""
 
 import json
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -18,15 +18,18 @@ class Stored(BaseModel):
     @classmethod
     def read(cls, file: Location) -> Self:
         """Raises ValueError for a file that is damaged or of another kind."""
-        content = json.loads(file.read())
-        version = content.get("format") if isinstance(content, dict) else None
-        if not isinstance(version, int):
-            raise ValueError("it names no format")
-        if version > FORMAT:
-            raise JobError(
-                f"{file} is in format {version}, and this release reads up to {FORMAT}. Upgrade orchestrator."
-            )
-        return cls.model_validate(content)
+        return cls.model_validate(stored_content(file))
 
     def write(self, file: Location) -> None:
         file.write(to_json(self, indent=2) + "\n")
+
+
+def stored_content(file: Location) -> dict[str, Any]:
+    """The JSON as it was stored, without the defaults of fields that were added since."""
+    content = json.loads(file.read())
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise ValueError("it names no format")
+    if version > FORMAT:
+        raise JobError(f"{file} is in format {version}, and this release reads up to {FORMAT}. Upgrade orchestrator.")
+    return content
