@@ -8,6 +8,7 @@ from orchestrator.data.batches import worst_micro_batch
 from orchestrator.data.examples import Examples
 from orchestrator.engine.optimizer import set_updates
 from orchestrator.engine.step import Learner
+from orchestrator.models.experts import separate_experts
 from orchestrator.models.loading import some
 from orchestrator.models.network import Network
 from orchestrator.spec.errors import JobError
@@ -39,8 +40,9 @@ def idle_step(learner: Learner, examples: Examples, micro_batches: list[list[int
 
 @contextmanager
 def _watching_gradients(network: Network) -> Iterator[set[str]]:
-    """The names of the trainable tensors that no gradient has reached yet."""
-    waiting = set(network.trainable())
+    """The names of the trainable tensors that no gradient has reached yet. One example need not reach every expert."""
+    of_experts = {weight for experts in separate_experts(network) for weight in experts.parameters()}
+    waiting = {name for name, weight in network.trainable().items() if weight not in of_experts}
     with ExitStack() as hooks:
         for name, weight in network.trainable().items():
             hooks.enter_context(weight.register_hook(partial(lambda name, _: waiting.discard(name), name)))

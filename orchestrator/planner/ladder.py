@@ -34,6 +34,7 @@ def valid_plans(
         subject.config.model_type in FUSED_MODELS,
         subject.why_not_packable(longest_row),
         _rescaling_from(subject.config, longest_row),
+        has_separate_experts=subject.has_separate_experts,
     )
     if reason := why_invalid(job, job.plan, facts):
         raise JobError(reason)

@@ -10,6 +10,7 @@ import torch
 
 from orchestrator.data.examples import SEQUENCES, Example, Sizes
 from orchestrator.models.config import load_config
+from orchestrator.models.experts import separate_experts
 from orchestrator.models.loading import network_of, weightless_model
 from orchestrator.models.packing import prepare_for_packing, why_not_packable
 from orchestrator.models.quantization import quantized_layers
@@ -102,6 +103,7 @@ class Subject:
         self._layers = self._network.layers()
         self.layers = len(self._layers)
         self.modules = len(list(model.modules()))
+        self.has_separate_experts = bool(separate_experts(model))
         self.inventory = Inventory.of(model, factored=job.train.optimizer.type == "adafactor")
         quantized = quantized_layers(model)
         self.stored_elements = [

@@ -19,6 +19,8 @@ class Facts:
     why_not_packable: str | None = None
     rescaling: tuple[str, int] | None = None
     """The kind of rotary scaling that goes by the longest row of a micro-batch, and the length where it begins."""
+    has_separate_experts: bool = False
+    """Whether each of its experts is a module that runs only if a token chose it."""
 
 
 def why_invalid(job: Job, plan: Plan | Pins, facts: Facts = Facts()) -> str | None:
@@ -69,5 +71,10 @@ def why_invalid(job: Job, plan: Plan | Pins, facts: Facts = Facts()) -> str | No
         return (
             f"plan.zero: {plan.zero} needs all workers to run the same layers, and this model drops layers at random. "
             "Set plan.zero to 0 or 1, or the model's layerdrop to 0 in model.config."
+        )
+    if facts.has_separate_experts and plan.zero in (2, 3):
+        return (
+            f"plan.zero: {plan.zero} needs all workers to run the same modules, and each runs only those of this "
+            "model's experts that its tokens chose. Set plan.zero to 0 or 1."
         )
     return None

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 import deepspeed
 import torch
@@ -18,13 +19,15 @@ from orchestrator.models.network import Network
 from orchestrator.models.tensor_files import LazyTensor
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.units import parse_seconds
 
 
 class ZeroBackend:
     def __init__(self, blueprint: Blueprint, job: Job, plan: Plan, ranks: Ranks, adamw: AdamW) -> None:
         self._ranks, self._stage = ranks, plan.zero
         self._swap_path = private_swap_folder(job, plan)
-        zero_internals.join_process_group(ranks.device)
+        timeout = timedelta(seconds=parse_seconds(job.resources.collective_timeout))
+        zero_internals.join_process_group(ranks.device, timeout)
         if self._swap_path:
             build_nvme_ops()
         buffers = Buffers.for_model(blueprint.model)
@@ -47,6 +50,8 @@ class ZeroBackend:
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
         set_learning_rate(self.optimizer, learning_rate)
+        if self._stage == 1:
+            zero_internals.fill_missing_gradients(self._engine.optimizer)
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import deepspeed
@@ -11,6 +12,7 @@ import deepspeed.runtime.zero.muon.muon_optimizer
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.engine import ZERO_OPTIMIZATION, DeepSpeedEngine
+from deepspeed.utils import groups
 from torch import nn
 
 from orchestrator.engine.backends.base import StateSlice
@@ -19,7 +21,7 @@ from orchestrator.spec.errors import RunError
 _PLAIN_LINEAR = nn.functional.linear
 
 
-def join_process_group(device: torch.device) -> None:
+def join_process_group(device: torch.device, timeout: timedelta) -> None:
     # On the CPU, DeepSpeed would first spend a minute compiling a shared-memory transport.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # else once for every collective
@@ -32,6 +34,9 @@ def join_process_group(device: torch.device) -> None:
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes this for the device's number
         os.environ.setdefault("DS_ALLOW_DEPRECATED_FP16", "1")  # else it refuses fp16 on Pascal cards
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), auto_mpi_discovery=False)
+    # DeepSpeed reduces gradients on a group of its own, which it would make with the backend's default timeout.
+    if groups._WORLD_GROUP is None:
+        groups._WORLD_GROUP = torch.distributed.new_group(timeout=timeout)
 
 
 def parameter_sharder(config: dict[str, Any], dtype: torch.dtype) -> Callable[[nn.Parameter], None]:
@@ -57,6 +62,16 @@ class Engine(DeepSpeedEngine):
         """It refuses half precision on CPUs that emulate it, where torch computes it all the same."""
         if deepspeed.get_accelerator().device_name() != "cpu":
             super()._do_sanity_check()
+
+
+def fill_missing_gradients(zero: Any) -> None:
+    """Stage 1 reduces only the gradients that a rank has, so ranks that ran different modules would not agree."""
+    for weights in zero.bit16_groups:
+        for weight in weights:
+            if zero.get_gradient_for_reduction(weight) is None:
+                weight.grad = torch.zeros_like(weight)
+                if zero.use_grad_accum_attribute:
+                    zero._fill_param_grad_accum_attribute(weight)
 
 
 def stage_1_and_2_state(zero: Any, names: dict[nn.Parameter, str], to_overwrite: bool) -> Iterator[list[StateSlice]]:
