@@ -26,8 +26,8 @@ from orchestrator.storage.tables import table_writer
 if TYPE_CHECKING:
     import pandas
 
-    from orchestrator.runtime.check import Findings
     from orchestrator.runtime.use.trained import Trained
+    from orchestrator.spec.findings import Findings
 
 PathLike = str | os.PathLike[str]
 

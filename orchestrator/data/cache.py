@@ -23,7 +23,7 @@ from orchestrator.spec.paths import without_options
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import patiently
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise this with any change that gives other examples, or other shards, for the same job."""
 
 SHARD_BYTES = 2**25

@@ -21,8 +21,11 @@ SEQUENCES = "sequences"
 one, `target_length` is then that of the longest."""
 
 ORIGINS = "origins"
-"""The column with the rows that begin in an example: the place of each, a hash of its text, and `Row.stands_for`."""
-_ORIGIN = pa.struct({"file": pa.int32(), "number": pa.int64(), "hash": pa.uint64(), "rows": pa.int32()})
+"""The column with the rows that begin in an example: the place of each, a hash of its text, `Row.stands_for` and,
+where rows are joined into blocks, its number of tokens."""
+_ORIGIN = pa.struct(
+    {"file": pa.int32(), "number": pa.int64(), "hash": pa.uint64(), "rows": pa.int32(), "tokens": pa.int32()}
+)
 
 
 def shard_schema(**arrays: pa.DataType) -> pa.Schema:
@@ -90,6 +93,8 @@ class EncodedData:
     train: EncodedSet
     evals: dict[str, EncodedSet] = field(default_factory=dict)
     prompt_form: PromptForm = "plain"
+    also_trained: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For each evaluation set that has any, the indices of the examples whose rows are trained on as well."""
 
 
 class Examples:

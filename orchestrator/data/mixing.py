@@ -7,10 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.cache import Cache, Entry, key_of
-from orchestrator.data.examples import ORIGINS
+from orchestrator.data.encoding import Encoder
+from orchestrator.data.holdout import documents_in, held_out_rows
+from orchestrator.data.repeats import origins_in, row_of_each_example
 from orchestrator.data.tally import Tally
 from orchestrator.spec.data import DataSpec
-from orchestrator.spec.errors import DataError, JobError
+from orchestrator.spec.errors import JobError
 
 MOST_GROWTH = 20
 """A mixture may have this many times the examples of its sources."""
@@ -25,41 +27,73 @@ class Mixture(NamedTuple):
     """How many of the training examples each source gives."""
 
 
-def mix(entries: Sequence[Entry], spec: DataSpec, joins_rows: bool, cache: Cache) -> Mixture:
+class _Side(NamedTuple):
+    entries: Sequence[Entry]
+    times: list[np.ndarray]
+    """How often each example of each entry is taken."""
+
+
+def mix(
+    entries: Sequence[Entry], spec: DataSpec, encoder: Encoder, cache: Cache, splits_duplicates: bool = False
+) -> Mixture:
+    """`splits_duplicates` gives the split of runs of format 1, which drew each row or block by itself."""
     if len(entries) == 1 and not spec.eval_fraction:
         return Mixture(entries[0], None, [entries[0].examples])
     random = np.random.RandomState(spec.seed or 0)  # unlike Generator's, its numbers stay the same in every release
-    held_out = [np.zeros(entry.examples, dtype=bool) for entry in entries]
+    weights = [source.weight for source in spec.train_sources if source.weight]
+    settings = ([entry.key for entry in entries], spec.eval_fraction, weights, spec.seed or 0, splits_duplicates)
+
+    def stored(role: str, side: _Side) -> Entry:
+        key = key_of(role, *settings)
+        return cache.find(key) or cache.store(key, _selected(*side, cache), Tally())
+
+    train, evaluation = _whole(entries), None
     if spec.eval_fraction:
-        rows = [np.arange(entry.examples) if joins_rows else _row_of_each(entry, cache) for entry in entries]
-        held_out = _held_out(rows, spec.eval_fraction, random)
-    times = [(~held).astype(np.int32) for held in held_out]
-    if weights := [source.weight for source in spec.train_sources if source.weight]:
-        times = _repeated(times, weights, random)
-
-    def stored(role: str, counts: Sequence[np.ndarray]) -> Entry:
-        key = key_of(role, [entry.key for entry in entries], spec.eval_fraction, weights, spec.seed or 0)
-        return cache.find(key) or cache.store(key, _selected(entries, counts, cache), Tally())
-
-    evaluation = stored("eval", held_out) if spec.eval_fraction else None
-    return Mixture(stored("train", times), evaluation, [int(counts.sum()) for counts in times])
+        train, held_out = _split(entries, spec.eval_fraction, random, encoder, cache, splits_duplicates)
+        evaluation = stored("eval", held_out)
+    if weights:
+        train = train._replace(times=_repeated(train.times, weights, random))
+    return Mixture(stored("train", train), evaluation, [int(counts.sum()) for counts in train.times])
 
 
-def _row_of_each(entry: Entry, cache: Cache) -> np.ndarray:
-    """Numbers the rows from 0. The examples of one chat must stay on one side."""
-    begins_row = [batch[ORIGINS].value_lengths().to_numpy() > 0 for batch in cache.batches(entry)]
-    return np.cumsum(np.concatenate(begins_row)) - 1
+def _whole(entries: Sequence[Entry]) -> _Side:
+    return _Side(entries, [np.ones(entry.examples, dtype=np.int32) for entry in entries])
 
 
-def _held_out(rows: list[np.ndarray], fraction: float, random: np.random.RandomState) -> list[np.ndarray]:
-    """The same fraction of each source, and at least one row of the largest."""
-    sizes = [int(numbers[-1]) + 1 for numbers in rows]
-    counts = [min(round(fraction * size), size - 1) for size in sizes]
-    if max(sizes) == 1:
-        raise DataError("data.eval is a fraction, but there is only one example. Add data, or remove data.eval.")
-    if not any(counts):
-        counts[sizes.index(max(sizes))] = 1
-    return [(random.permutation(size) < n)[numbers] for numbers, size, n in zip(rows, sizes, counts, strict=True)]
+def _split(
+    entries: Sequence[Entry],
+    fraction: float,
+    random: np.random.RandomState,
+    encoder: Encoder,
+    cache: Cache,
+    splits_duplicates: bool,
+) -> tuple[_Side, _Side]:
+    """Gives the training side and the side that is held out."""
+    origins = [origins_in([entry], cache) for entry in entries]
+    hashes = [of_entry["hash"] for of_entry in origins]
+    keeps_together = not splits_duplicates and len(np.unique(np.concatenate(hashes))) < sum(map(len, hashes))
+    if encoder.joins_rows and keeps_together:
+        held_rows = held_out_rows(hashes, fraction, random)
+        train = _joined_anew(entries, origins, [~held for held in held_rows], encoder, cache)
+        return train, _joined_anew(entries, origins, held_rows, encoder, cache)
+    rows = [np.arange(entry.examples) if encoder.joins_rows else row_of_each_example(entry, cache) for entry in entries]
+    if not keeps_together:
+        sizes = [int(numbers[-1]) + 1 for numbers in rows]
+        hashes = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    held = [of_rows[numbers] for of_rows, numbers in zip(held_out_rows(hashes, fraction, random), rows, strict=True)]
+    return _Side(entries, [(~of_entry).astype(np.int32) for of_entry in held]), _Side(entries, held)
+
+
+def _joined_anew(
+    entries: Sequence[Entry], origins: list[np.ndarray], chosen: list[np.ndarray], encoder: Encoder, cache: Cache
+) -> _Side:
+    """Makes blocks of the chosen documents alone, as a block of the whole source may hold those of both sides."""
+    joined = []
+    for entry, of_entry, is_chosen in zip(entries, origins, chosen, strict=True):
+        key, tally = key_of("documents", entry.key, np.packbits(is_chosen).tobytes().hex()), Tally()
+        documents = documents_in(entry, of_entry, is_chosen, cache)
+        joined.append(cache.find(key) or cache.store(key, encoder.finish(documents, tally), tally))
+    return _whole(joined)
 
 
 def _repeated(times: list[np.ndarray], weights: list[float], random: np.random.RandomState) -> list[np.ndarray]:

@@ -11,13 +11,23 @@ from orchestrator.data.examples import ORIGINS
 from orchestrator.data.sources import Source
 
 _ROWS_NAMED = 3
-_ORIGIN = np.dtype([("source", "i4"), ("file", "i4"), ("number", "i8"), ("hash", "u8"), ("rows", "i4")])
+_ORIGIN = np.dtype(
+    [("source", "i4"), ("file", "i4"), ("number", "i8"), ("hash", "u8"), ("rows", "i4"), ("tokens", "i4")]
+)
 
 
 class Repeats(NamedTuple):
     rows: int
     first: list[str]
     """The places of the first few."""
+    examples: tuple[int, ...] = ()
+    """Of an evaluation set, the indices of the examples that hold these rows."""
+
+    def __str__(self) -> str:
+        if not self.first:
+            return f"{self.rows:,}"
+        places = [*self.first, "..."] if self.rows > len(self.first) else self.first
+        return f"{self.rows:,} ({'; '.join(places)})"
 
 
 def origins_in(entries: Iterable[Entry], cache: Cache) -> np.ndarray:
@@ -36,6 +46,12 @@ def _origins(batch: pa.RecordBatch, source: int) -> np.ndarray:
     return origins
 
 
+def row_of_each_example(entry: Entry, cache: Cache) -> np.ndarray:
+    """Numbers the rows from 0, as one chat may have several examples. Not for blocks of joined rows."""
+    begins_row = [batch[ORIGINS].value_lengths().to_numpy() > 0 for batch in cache.batches(entry)]
+    return np.cumsum(np.concatenate(begins_row)) - 1
+
+
 def duplicates(origins: np.ndarray, sources: Sequence[Source]) -> Repeats:
     """The rows that repeat an earlier one."""
     is_repeat = np.ones(len(origins), dtype=bool)
@@ -43,10 +59,32 @@ def duplicates(origins: np.ndarray, sources: Sequence[Source]) -> Repeats:
     return Repeats(int(origins["rows"][is_repeat].sum()), _places(origins[is_repeat], sources))
 
 
-def overlap(evaluation: np.ndarray, training: np.ndarray, read: np.ndarray, sources: Sequence[Source]) -> Repeats:
-    """The evaluation rows that are also trained on. `read` is the origins of the `sources` they were taken from."""
-    seen = evaluation[np.isin(evaluation["hash"], training["hash"])]
-    return Repeats(int(seen["rows"].sum()), _places(read[np.isin(read["hash"], seen["hash"])], sources))
+def overlap(evaluation: Entry, source: Source | None, trained: np.ndarray, cache: Cache) -> Repeats:
+    """The rows of an evaluation set whose text is among the `trained` origins. A fraction has no `source` to name."""
+    origins = origins_in([evaluation], cache)
+    is_seen = np.isin(origins["hash"], trained["hash"])
+    if not is_seen.any():
+        return Repeats(0, [])
+    if not origins["tokens"].any():
+        holds_seen = is_seen[row_of_each_example(evaluation, cache)]
+    elif source:
+        holds_seen = _blocks_with(is_seen, origins["tokens"], evaluation, cache)
+    else:  # blocks that do not follow each other, of which only the rows that begin in them are known
+        begun = np.concatenate([batch[ORIGINS].value_lengths().to_numpy() for batch in cache.batches(evaluation)])
+        holds_seen = np.isin(np.arange(len(begun)), np.repeat(np.arange(len(begun)), begun)[is_seen])
+    seen = origins[is_seen]
+    places = _places(seen, [source]) if source else []
+    return Repeats(int(seen["rows"].sum()), places, tuple(np.flatnonzero(holds_seen).tolist()))
+
+
+def _blocks_with(is_chosen: np.ndarray, tokens: np.ndarray, entry: Entry, cache: Cache) -> np.ndarray:
+    """Tells for each block whether any of its tokens comes from one of the chosen rows."""
+    lengths = np.concatenate([batch["length"].to_numpy() for batch in cache.batches(entry)])
+    block_ends, row_ends = np.cumsum(lengths), np.cumsum(tokens)
+    first_rows = np.searchsorted(row_ends, block_ends - lengths, side="right")
+    last_rows = np.searchsorted(row_ends, block_ends)
+    chosen_before = np.concatenate([[0], np.cumsum(is_chosen)])
+    return chosen_before[last_rows + 1] > chosen_before[first_rows]
 
 
 def _places(origins: np.ndarray, sources: Sequence[Source]) -> list[str]:

@@ -19,6 +19,7 @@ from orchestrator.spec.events import Evaluated, Listener, Notice, Phase, Sample
 from orchestrator.spec.extensions import describe_fault, load_extensions
 from orchestrator.spec.job import Job
 from orchestrator.tasks.base import Labelling
+from orchestrator.tasks.companions import answer_text
 
 Moment = Literal["before", "during", "after"]
 
@@ -94,7 +95,11 @@ class Examiner:
         own = dict(written(self.learner, examples, prompts, new_tokens, self.stops))
         answers = {index: tokens for share in self.learner.ranks.gather_objects(own) for index, tokens in share.items()}
         return [
-            Sample(prompt=self._text(prompt), expected=self._text(expected), answer=self._text(answers[index]))
+            Sample(
+                prompt=self._text(prompt),
+                expected=answer_text(self.tokenizer, expected, self.stops),
+                answer=answer_text(self.tokenizer, answers[index], self.stops),
+            )
             for index, (prompt, expected) in enumerate(pairs)
         ]
 

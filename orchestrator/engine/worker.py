@@ -39,7 +39,7 @@ def work(
     tell = emit if ranks.rank == 0 else ignore
     tell(Phase(title="Loading the model"))
     blueprint, tokenizer, folder = Blueprint(job, tell), tokenizer_for(job), RunFolder(job.output.path)
-    stops = stop_tokens(tokenizer, assignment.data.prompt_form)
+    stops = stop_tokens(job, tokenizer, assignment.data.prompt_form)
     import_what_idles(assignment)
     with ExitStack() as stack:
         writer = stack.enter_context(closing(ShareWriter(folder.checkpoints, ranks, emit)))
@@ -56,7 +56,7 @@ def work(
             with explaining_storage(folder.model):
                 save_model(blueprint.model, job.model, folder.model, backend.whole, writes=ranks.rank == 0)
                 if ranks.rank == 0:
-                    save_companions(blueprint.model, job.model, tokenizer, assignment.data.prompt_form, folder.model)
+                    save_companions(blueprint.model, job, tokenizer, assignment.data.prompt_form, folder.model)
             tell(ModelSaved(peak_memory_bytes=ranks.largest(meter.peak_bytes())))
 
 

@@ -1,5 +1,6 @@
 """The findings of `check`, for a terminal."""
 
+import math
 from collections.abc import Iterator
 
 from rich import box
@@ -8,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.data.rows import printable
-from orchestrator.runtime.check import Findings, SetFindings, ShownExample
+from orchestrator.spec.findings import Findings, SetFindings, ShownExample
 
 _BAR_CELLS = 40
 _MOST_LABELS = 100
@@ -35,7 +36,8 @@ def _parts(findings: Findings, ascii_only: bool) -> Iterator[RenderableType]:
         counts = [f"{printable(label)} {rows:,}" for label, rows in findings.labels.items()]
         shown = counts[:_MOST_LABELS] + ["..."] * (len(counts) > _MOST_LABELS)
         yield Text(f"Rows of {len(counts):,} labels: {', '.join(shown)}")
-    yield Text(f"\nTokens in an example, before cutting at max_length {findings.max_length:,}", style="bold")
+    limit = f", before cutting at max_length {findings.max_length:,}" if findings.max_length else ""
+    yield Text(f"\nTokens in an example{limit}", style="bold")
     yield _histogram(findings, "#" if ascii_only else "█")
     marks = ("[[", "]]") if ascii_only else ("⟦", "⟧")
     if findings.shown_examples:
@@ -68,7 +70,8 @@ def _histogram(findings: Findings, cell: str) -> Table:
     table.add_column(justify="right")
     tallest = max(bar.examples for bar in findings.histogram)
     for bar in findings.histogram:
-        cells, is_over = -(-_BAR_CELLS * bar.examples // tallest), bar.shortest > findings.max_length
+        cells = math.ceil(_BAR_CELLS * bar.examples / tallest)
+        is_over = findings.max_length is not None and bar.shortest > findings.max_length
         drawn = Text(cell * cells + (" over" if is_over and cells else ""), style="yellow" if is_over else "cyan")
         table.add_row(f"{bar.shortest:,}-{bar.longest:,}", f"{bar.examples:,}", drawn)
     return table

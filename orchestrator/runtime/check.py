@@ -7,77 +7,18 @@ from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from orchestrator.data.cache import Entry
 from orchestrator.data.examples import ORIGINS, SEQUENCES
 from orchestrator.data.notices import DROPPED_KINDS
-from orchestrator.data.repeats import Repeats, duplicates, origins_in, overlap
 from orchestrator.data.tally import Tally
 from orchestrator.runtime.encode import Part, Prepared, prepare
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Event, Listener, Notice
+from orchestrator.spec.findings import Bar, EvalFindings, Findings, Segment, ShownExample, SourceFindings
 from orchestrator.spec.job import Job
 
 _MOST_BARS = 12
-
-
-class Bar(BaseModel):
-    """How many examples have from `shortest` to `longest` tokens, before any is cut."""
-
-    shortest: int
-    longest: int
-    examples: int
-
-
-class Segment(BaseModel):
-    text: str
-    trained: bool
-
-
-class ShownExample(BaseModel):
-    place: str
-    segments: list[Segment]
-
-
-class SetFindings(BaseModel):
-    rows: int
-    """Rows read; in a text file, lines. Those of an evaluation fraction are counted with the training set."""
-    examples: int
-    tokens: int
-    trained_tokens: int
-    truncated: int
-    """Rows that `max_length` cuts."""
-    dropped: int
-    """Rows that give no example."""
-
-
-class SourceFindings(SetFindings):
-    name: str
-    layouts: list[str]
-    examples_in_epoch: int
-    """After weights and the evaluation fraction."""
-
-
-class EvalFindings(SetFindings):
-    also_in_training: int
-
-
-class Findings(SetFindings):
-    """The figures at the top are those of the training set."""
-
-    labels: dict[str, int] | None = None
-    """Rows of each label; for `multiple_choice`, of each right choice's index."""
-    steps: int
-    max_length: int
-    histogram: list[Bar]
-    duplicates: int
-    """Training rows that repeat an earlier one."""
-    unknown_token_rate: float
-    sources: list[SourceFindings]
-    evals: dict[str, EvalFindings]
-    shown_examples: list[ShownExample]
-    notices: list[Notice]
 
 
 def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
@@ -87,27 +28,30 @@ def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
     notices: list[Notice] = []
 
     def listen(event: Event) -> None:
-        notices.append(event) if isinstance(event, Notice) else emit(event)
+        if isinstance(event, Notice):
+            notices.append(event)
+        else:
+            emit(event)
 
     prepared = prepare(job, listen)
     if job.adapter and job.adapter.path:
         from orchestrator.models.loading import weightless_model
 
         weightless_model(job.with_labels(prepared.labels).replace({"train.precision": "fp32"}), listen)
+    return findings_of(job, prepared, examples).model_copy(update={"notices": notices})
+
+
+def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
+    """Sums up data that is already encoded, with so many `examples` of each source."""
     parts, train = prepared.train_parts, prepared.mixture.train
     tally = Tally.sum(part.entry.tally for part in parts)
-    read = origins_in((part.entry for part in parts), prepared.cache)
-    repeated = duplicates(read, [part.source for part in parts])
-    if repeated.rows:
-        notices.append(Notice(message=f"Training rows that repeat an earlier one: {_in_words(repeated)}."))
-    evals = dict(_eval_findings(prepared, read, notices))
     return Findings(
         **_counts(train, tally),
         labels={label: tally.labels[label] for label in prepared.labels or sorted(tally.labels, key=int)} or None,
         steps=job.train.total_steps(train.examples),
-        max_length=job.data.max_length,
-        histogram=_histogram(tally.lengths, job.data.max_length),
-        duplicates=repeated.rows,
+        max_length=prepared.max_length,
+        histogram=_histogram(tally.lengths, prepared.max_length or max(tally.lengths)),
+        duplicates=prepared.duplicates,
         unknown_token_rate=tally.counts["unknown_tokens"] / sum(part.entry.tokens for part in parts),
         sources=[
             SourceFindings(
@@ -118,9 +62,12 @@ def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
             )
             for (source, entry), n in zip(parts, prepared.mixture.examples, strict=True)
         ],
-        evals=evals,
+        evals={
+            name: EvalFindings(**_counts(entry, entry.tally), also_in_training=prepared.overlaps[name].rows)
+            for name, entry in prepared.evals.items()
+        },
         shown_examples=[shown for part in parts for shown in islice(_shown_examples(prepared, part), examples)],
-        notices=notices,
+        notices=prepared.notices,
     )
 
 
@@ -129,24 +76,6 @@ def _counts(entry: Entry, tally: Tally) -> dict[str, Any]:
     cut = tally.counts["truncated"] + tally.counts["cut_prompt"]
     sums = entry.model_dump(include={"examples", "tokens", "trained_tokens"})
     return {**sums, "rows": tally.counts["rows"], "truncated": cut, "dropped": dropped}
-
-
-def _eval_findings(prepared: Prepared, read: np.ndarray, notices: list[Notice]) -> Iterator[tuple[str, EvalFindings]]:
-    training = origins_in([prepared.mixture.train], prepared.cache) if prepared.mixture.held_out else read
-    for name, entry in prepared.evals.items():
-        origins, counts = origins_in([entry], prepared.cache), _counts(entry, entry.tally)
-        if prepared.mixture.held_out:
-            seen = overlap(origins, training, read, [part.source for part in prepared.train_parts])
-        else:
-            seen = overlap(origins, training, origins, [prepared.eval_parts[name].source])
-        if seen.rows:
-            message = f"Rows of '{name}' that are also trained on: {_in_words(seen)}. They make its loss look too good."
-            notices.append(Notice(message=message, warning=True))
-        yield name, EvalFindings(**counts, also_in_training=seen.rows)
-
-
-def _in_words(repeats: Repeats) -> str:
-    return f"{repeats.rows:,} ({'; '.join(repeats.first)}{'; ...' if repeats.rows > len(repeats.first) else ''})"
 
 
 def _histogram(lengths: Counter[int], max_length: int) -> list[Bar]:

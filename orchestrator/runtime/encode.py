@@ -1,6 +1,7 @@
 """Turns a job's data into Arrow shards, or finds them in the cache."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -13,17 +14,19 @@ from orchestrator.data.layouts import Layouts
 from orchestrator.data.layouts.supervised import ALPACA
 from orchestrator.data.mixing import Mixture, mix
 from orchestrator.data.notices import no_rows, notices, require_usable
+from orchestrator.data.repeats import Repeats, duplicates, origins_in, overlap
 from orchestrator.data.sources import Source, open_source
 from orchestrator.data.tally import Tally
 from orchestrator.runtime.labels import find_labels, review_labels
-from orchestrator.spec.errors import JobError
-from orchestrator.spec.events import Listener, Notice, Phase
+from orchestrator.spec.errors import DataError, JobError
+from orchestrator.spec.events import Event, Listener, Notice, Phase
 from orchestrator.spec.goals import goal_of
 from orchestrator.spec.job import Job
 from orchestrator.spec.sources import COMPRESSIONS, FORMATS, InMemory, SourceSpec
 from orchestrator.tasks.encoders import encoder_for, tokenizer_for
 from orchestrator.tasks.encoders.advice import warnings_for
 from orchestrator.tasks.encoders.chat_templates import jinja_text
+from orchestrator.tasks.encoders.limits import length_limit
 from orchestrator.tasks.interface import users_task
 
 if TYPE_CHECKING:
@@ -47,6 +50,12 @@ class Prepared:
     eval_parts: dict[str, Part]
     mixture: Mixture
     labels: list[str] | None
+    max_length: int | None
+    """The length at which examples are cut, if there is one."""
+    duplicates: int
+    overlaps: dict[str, Repeats]
+    """For each evaluation set, its rows that are trained on as well."""
+    notices: list[Notice]
 
     @property
     def evals(self) -> dict[str, Entry]:
@@ -54,15 +63,24 @@ class Prepared:
             return {"eval": self.mixture.held_out}
         return {name: part.entry for name, part in self.eval_parts.items()}
 
+    @property
+    def data(self) -> EncodedData:
+        """What the workers need of it."""
+        evals = {name: self.cache.encoded_set(entry) for name, entry in self.evals.items()}
+        also_trained = {name: seen.examples for name, seen in self.overlaps.items() if seen.rows}
+        return EncodedData(self.cache.encoded_set(self.mixture.train), evals, _form_of(self.train_parts), also_trained)
+
 
 class Encoding:
     """A job's way from sources to entries of the cache."""
 
-    def __init__(self, job: Job, emit: Listener, chunk_map: ChunkMap = in_this_process) -> None:
+    def __init__(self, job: Job, emit: Listener, chunk_map: ChunkMap = in_this_process, format_1: bool = False) -> None:
+        """With `format_1`, the examples are those that a run of format 1 began with."""
         emit(Phase(title="Loading the tokenizer"))
         from orchestrator.models.config import load_config  # takes seconds, which a bad job is spared
 
         self.config, self.tokenizer = load_config(job.model), tokenizer_for(job)
+        self.format_1 = format_1
         self.has_template = bool(self.tokenizer.chat_template)
         self.encoder: Encoder = encoder_for(job, self.tokenizer, self.config)
         self.cache, self._chunk_map, self._emit = Cache(cache_path(job)), chunk_map, emit
@@ -112,24 +130,51 @@ def with_labels(job: Job, emit: Listener) -> Job:
     return job.with_labels(find_labels(job, train_sources(job), Cache(cache_path(job)), emit))
 
 
-def encode(job: Job, emit: Listener, *, on_ray: bool = False) -> EncodedData:
-    """With `on_ray`, large sources are encoded in tasks on the Ray cluster that this process is connected to."""
-    prepared = prepare(job, emit, on_ray=on_ray)
-    evals = {name: prepared.cache.encoded_set(entry) for name, entry in prepared.evals.items()}
-    first = prepared.train_parts[0].entry.tally
-    form: PromptForm = "chat" if first.counts["chats"] else "alpaca" if ALPACA in first.layouts else "plain"
-    return EncodedData(prepared.cache.encoded_set(prepared.mixture.train), evals, form)
+def encode(job: Job, emit: Listener, *, on_ray: bool = False, trained_on: str | None = None) -> EncodedData:
+    return prepare(job, emit, on_ray=on_ray, trained_on=trained_on).data
 
 
-def prepare(job: Job, emit: Listener, *, on_ray: bool = False) -> Prepared:
+def prepare(job: Job, emit: Listener, *, on_ray: bool = False, trained_on: str | None = None) -> Prepared:
+    """Encodes the data, and tells `emit` all that is found in it.
+
+    With `on_ray`, large sources are encoded in tasks on the Ray cluster that this process is connected to.
+    `trained_on` is the digest of a stored run's training data. If the rules of format 1 give that data and today's do
+    not, those rules are used, so that the run goes on with its own examples and its own split.
+    """
     preflight(job)
     job = with_labels(job, emit)
-    encoding = Encoding(job, emit, _on_ray(emit) if on_ray else in_this_process)
+    chunk_map = _on_ray(emit) if on_ray else in_this_process
+    if trained_on is None:
+        return _prepared(job, emit, chunk_map, format_1=False)
+
+    def without_notices(event: Event) -> None:
+        if not isinstance(event, Notice):
+            emit(event)
+
+    for format_1 in (False, True):
+        with suppress(DataError):
+            prepared = _prepared(job, without_notices, chunk_map, format_1)
+            if prepared.mixture.train.digest == trained_on:
+                for notice in prepared.notices:
+                    emit(notice)
+                return prepared
+    return _prepared(job, emit, chunk_map, format_1=False)
+
+
+def _prepared(job: Job, listener: Listener, chunk_map: ChunkMap, format_1: bool) -> Prepared:
+    found: list[Notice] = []
+
+    def emit(event: Event) -> None:
+        if isinstance(event, Notice):
+            found.append(event)
+        listener(event)
+
+    encoding = Encoding(job, emit, chunk_map, format_1)
     train, cache = train_sources(job, encoding.has_template), encoding.cache
     # The smaller first, so that their faults come first.
     eval_parts = {name: encoding.part(source) for name, source in eval_sources(job, encoding.has_template).items()}
     train_parts = [encoding.part(source) for source in train]
-    mixture = mix([part.entry for part in train_parts], job.data, encoding.encoder.joins_rows, cache)
+    mixture = mix([part.entry for part in train_parts], job.data, encoding.encoder, cache, splits_duplicates=format_1)
     if train[0].spec.weight:
         shares = (f"{n:,} from {source.short_name}" for source, n in zip(train, mixture.examples, strict=True))
         emit(Notice(message=f"An epoch has {mixture.train.examples:,} examples: {', '.join(shares)}."))
@@ -138,7 +183,39 @@ def prepare(job: Job, emit: Listener, *, on_ray: bool = False) -> Prepared:
     tally = Tally.sum(part.entry.tally for part in train_parts)
     for warning in warnings_for(job, encoding.tokenizer, encoding.config, tally):
         emit(Notice(message=warning, warning=True))
-    return Prepared(encoding.tokenizer, cache, train_parts, eval_parts, mixture, job.task.labels)
+    read = origins_in((part.entry for part in train_parts), cache)
+    repeated = duplicates(read, train)
+    if repeated.rows:
+        emit(Notice(message=f"Training rows that repeat an earlier one: {repeated}."))
+    overlaps = {name: overlap(part.entry, part.source, read, cache) for name, part in eval_parts.items()}
+    if mixture.held_out:
+        overlaps = {"eval": Repeats(0, [])}
+    if mixture.held_out and format_1 and repeated.rows:  # only that split leaves duplicates on both sides
+        trained = origins_in([mixture.train], cache)
+        overlaps = {"eval": overlap(mixture.held_out, None, trained, cache)}
+    for name, seen in overlaps.items():
+        if seen.rows:
+            message = f"Rows of '{name}' that are also trained on: {seen}. They make its scores look too good."
+            emit(Notice(message=message, warning=True))
+    return Prepared(
+        tokenizer=encoding.tokenizer,
+        cache=cache,
+        train_parts=train_parts,
+        eval_parts=eval_parts,
+        mixture=mixture,
+        labels=job.task.labels,
+        max_length=length_limit(job, encoding.config),
+        duplicates=repeated.rows,
+        overlaps=overlaps,
+        notices=found,
+    )
+
+
+def _form_of(train_parts: list[Part]) -> PromptForm:
+    first = train_parts[0].entry.tally
+    if first.counts["chats"]:
+        return "chat"
+    return "alpaca" if ALPACA in first.layouts else "plain"
 
 
 def _on_ray(emit: Listener) -> ChunkMap:

@@ -93,6 +93,7 @@ def _text(task: str, keys: dict[str, str], model: str, data: str, rows: int, fil
     evaluates = rows >= (_ROWS_LOOKED_AT if task == "text" else _FEWEST_ROWS_TO_HOLD_OUT)
     samples = "output:\n  eval_generate: 3   # answers that are shown before and after\n"
     layout = "".join(f"  {key}: {_quoted(value)}\n" for key, value in keys.items())
+    length = "blocks have 512" if task == "text" else "nothing is cut that the model can hold"
     guessed = "  # Guessed from the columns; {name} stands for a column.\n" * bool(keys)
     return f"""\
 # orchestrator check shows what is learned, plan whether it fits, and run trains. docs/job-keys.md has every key.
@@ -103,7 +104,7 @@ adapter: {{type: lora, rank: 16}}   # without this line, all weights train
 data:
   train: {_quoted(data)}
   {"" if evaluates else "# "}eval: {share if evaluates else 0.1}   # the share that is held out, or a file
-{guessed}{layout}  max_length: 512   # tokens
+{guessed}{layout}  # max_length: 1024   # tokens; left out, {length}
 train:
   batch_size: 16   # over all workers; how it is split is planned for you
   # epochs: 1   # the default; or steps: N

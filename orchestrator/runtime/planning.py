@@ -21,7 +21,7 @@ from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
 from orchestrator.spec.resources import WorkerRange
 from orchestrator.tasks.encoders import tokenizer_for
-from orchestrator.tasks.encoders.limits import Limits
+from orchestrator.tasks.encoders.limits import BLOCK_LENGTH, Limits, length_limit
 
 _USUAL_CHOICES = 4
 
@@ -75,14 +75,19 @@ def _with_exact_sizes(job: Job, emit: Listener) -> tuple[Job, list[Sizes] | None
         job = with_labels(job, emit)
         data = local_copy(encode(job, emit))
     except (JobError, DataError) as error:
-        assumption = f"Every example is taken to have {job.data.max_length:,} tokens (data.max_length)"
+        assumption = f"Every example is taken to have {_assumed_length(job):,} tokens (data.max_length)"
         emit(Notice(message=f"{assumption}, as the data cannot be encoded here: {error}"))
         return job, None
     return job, [Examples(encoded.shards).sizes for encoded in (data.train, *data.evals.values())]
 
 
+def _assumed_length(job: Job) -> int:
+    """For data that cannot be read."""
+    return job.data.max_length or min(BLOCK_LENGTH, length_limit(job, load_config(job.model)) or BLOCK_LENGTH)
+
+
 def _longest_sizes(job: Job) -> list[Sizes]:
-    config, length = load_config(job.model), job.data.max_length
+    config, length = load_config(job.model), _assumed_length(job)
     if length > (Limits.of(config).positions or math.inf):
         raise JobError(
             f"data.max_length is {length:,}, but the model has only {Limits.of(config).positions:,} positions. "
@@ -102,7 +107,7 @@ def _longest_sizes(job: Job) -> list[Sizes]:
 
 def _answers(job: Job) -> tuple[int, int]:
     """How many an example has, and the most tokens in one."""
-    length, choices = job.data.max_length, job.data.choices
+    length, choices = _assumed_length(job), job.data.choices
     if not isinstance(choices, list):
         return {"dpo": 2, "multiple_choice": _USUAL_CHOICES}.get(job.task.type, 1), length
     if not any(Template(choice, "choices").fields for choice in choices):

@@ -55,6 +55,9 @@ def checked_request(
     origin = find_origin(from_run, folder) if from_run else None
     if folder.has_trained() and (identity := folder.identity()):
         job, origin = inherit(job, folder.job()), origin or identity.origin
+        if job.data.max_length is None:  # a run keeps the length that it began with
+            data = job.data.model_copy(update={"max_length": folder.job().data.max_length})
+            job = job.model_copy(update={"data": data})
         refuse_other_job(job, folder)
     elif origin:
         job = inherit(job, RunFolder(origin.run).job())

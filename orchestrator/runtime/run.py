@@ -46,13 +46,15 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
         stack.enter_context(_tidying_up_if_refused(folder))
         lease = stack.enter_context(Lease(folder.location, emit, stopper.request))
         stack.enter_context(log.writing())
+        stored_identity = folder.identity() if folder.has_trained() else None
+        trained_on = stored_identity.train_data if stored_identity else None
         if folder.summary().status == "finished" and folder.model.exists():
-            refuse_other_job(job, folder, identify(job, encode(job, emit), request.origin))
+            refuse_other_job(job, folder, identify(job, encode(job, emit, trained_on=trained_on), request.origin))
             emit(Notice(message=f"{folder.location} is finished, and is not trained again."))
             return
         host = host or stack.enter_context(_host(request, job, emit))
         stack.enter_context(stopper.handling_signals())  # Ray has put a handler of its own on SIGTERM
-        encoded = cache(partial(_encoded, job, emit, request.use_ray))
+        encoded = cache(partial(_encoded, job, emit, request.use_ray, trained_on))
         resources = job.resources if request.use_ray else Resources()
         staffing = Staffing(resources, host, stopper, emit, before_machines_start=encoded)
         precision = settle_precision(job, config, staffing.first_hardware, emit)
@@ -72,9 +74,9 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
             ).run()
 
 
-def _encoded(job: Job, emit: Listener, on_ray: bool) -> tuple[Job, EncodedData]:
+def _encoded(job: Job, emit: Listener, on_ray: bool, trained_on: str | None) -> tuple[Job, EncodedData]:
     job = with_labels(job, emit)
-    return job, encode(job, emit, on_ray=on_ray)
+    return job, encode(job, emit, on_ray=on_ray, trained_on=trained_on)
 
 
 @contextmanager

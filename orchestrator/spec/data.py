@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, TypeAdapter, WrapValidator, model_validator
+from pydantic import Field, JsonValue, PositiveInt, TypeAdapter, WrapValidator, model_validator
 
 from orchestrator.spec.paths import anchor
 from orchestrator.spec.sources import LayoutKeys, Name, SourceSpec, anchor_sources, is_source_list
@@ -37,8 +37,12 @@ class DataSpec(LayoutKeys):
     chat_template: Name | None = None
     """`model`, `chatml`, `plain`, a Jinja file or Jinja text. It is saved with the model, and makes chats of plain
     prompts and answers too. Default: the model's own, for chats and Alpaca rows."""
-    max_length: PositiveInt = 512
-    """Most tokens in an example, or in a prompt with one of its answers. For the `text` task, the length of a block."""
+    chat_template_kwargs: dict[str, JsonValue] | None = None
+    """Variables of the chat template, such as `{enable_thinking: false}`. They become the saved template's defaults.
+    A column of this name gives them for one row."""
+    max_length: PositiveInt | None = None
+    """Most tokens in an example, or in a prompt with one of its answers. Default: as many as the model can hold. For
+    the `text` task, the length of a block. Default: 512."""
     overlong: Literal["truncate", "drop", "error"] | None = None
     """What happens to longer examples: `truncate`, `drop` or `error`. Default: `truncate`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
@@ -53,6 +57,11 @@ class DataSpec(LayoutKeys):
         if isinstance(self.eval, float | None):
             return []
         return self.eval if isinstance(self.eval, list) else [self.eval]
+
+    @property
+    def asks_for_chats(self) -> bool:
+        """Whether plain prompts and answers are put into the chat template too."""
+        return self.chat_template is not None or bool(self.chat_template_kwargs)
 
     @property
     def eval_fraction(self) -> float | None:

@@ -8,15 +8,16 @@ from orchestrator.spec.section import Section
 
 MOST_LABELS = 5000
 
+_CHAT_KEYS = {"chat_template", "chat_template_kwargs"}
 DATA_KEYS = {
     "text": {"text"},
-    "sft": {"prompt", "completion", "messages", "tools", "chat_template", "overlong"},
+    "sft": {"prompt", "completion", "messages", "tools", "overlong", *_CHAT_KEYS},
     "classification": {"text", "label", "label_map", "overlong"},
-    "multiple_choice": {"prompt", "choices", "label", "label_map", "chat_template", "overlong"},
-    "dpo": {"prompt", "chosen", "rejected", "messages", "tools", "chat_template", "overlong"},
+    "multiple_choice": {"prompt", "choices", "label", "label_map", "overlong", *_CHAT_KEYS},
+    "dpo": {"prompt", "chosen", "rejected", "messages", "tools", "overlong", *_CHAT_KEYS},
 }
 """The built-in tasks, each with the keys of `data` that it reads besides those that all do."""
-_CUSTOM_DATA_KEYS = {"text", "prompt", "completion", "chat_template", "overlong"}
+_CUSTOM_DATA_KEYS = {"text", "prompt", "completion", "overlong", *_CHAT_KEYS}
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "classification": {"labels": None},

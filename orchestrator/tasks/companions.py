@@ -1,38 +1,46 @@
 """What goes with the weights in a saved model: the tokenizer, its chat template, and the tokens that stop an answer."""
 
 import json
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from orchestrator.data.examples import PromptForm
+from orchestrator.models.config import load_config
 from orchestrator.models.heads import is_classifier
 from orchestrator.models.saving import staged_into
 from orchestrator.models.weight_files import generation_settings
-from orchestrator.spec.model import ModelSpec
+from orchestrator.spec.job import Job
 from orchestrator.storage.location import Location
 from orchestrator.tasks.encoders.chat import ChatFormat
+from orchestrator.tasks.encoders.tokens import end_tokens, special_tokens_around
 
 
-def stop_tokens(tokenizer: PreTrainedTokenizerBase, form: PromptForm) -> list[int]:
-    """Those that the trained answers end in."""
+def stop_tokens(job: Job, tokenizer: PreTrainedTokenizerBase, form: PromptForm) -> list[int]:
+    """The tokens at which generation stops: the model's own end tokens, and those that trained answers end in."""
+    own = end_tokens(job.model, load_config(job.model))
     end_of_turn = ChatFormat(tokenizer).end_of_turn if form == "chat" else None
-    tokens = (tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(end_of_turn) if end_of_turn else None)
+    tokens = (*own, tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(end_of_turn) if end_of_turn else None)
     return list(dict.fromkeys(token for token in tokens if token is not None))
 
 
+def answer_text(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[int], stops: Collection[int]) -> str:
+    """Keeps the special tokens that part reasoning, calls and text, and leaves out those that only frame an answer."""
+    framing = {*stops, tokenizer.pad_token_id, *special_tokens_around(tokenizer)[0]}
+    return str(tokenizer.decode([int(token) for token in tokens if token not in framing]))
+
+
 def save_companions(
-    model: PreTrainedModel, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, form: PromptForm, folder: Location
+    model: PreTrainedModel, job: Job, tokenizer: PreTrainedTokenizerBase, form: PromptForm, folder: Location
 ) -> None:
     with staged_into(folder) as scratch:
         if is_classifier(model):  # so that a padded batch gives what its rows give alone
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(model.config.get_text_config().pad_token_id)
             tokenizer.padding_side = "right"
         else:
-            settings = generation_settings(spec) or model.generation_config.to_diff_dict()
-            own = settings.get("eos_token_id")
-            ends = [*([] if own is None else own if isinstance(own, list) else [own]), *stop_tokens(tokenizer, form)]
-            settings["eos_token_id"] = list(dict.fromkeys(ends)) or None
+            settings = generation_settings(job.model) or model.generation_config.to_diff_dict()
+            settings["eos_token_id"] = stop_tokens(job, tokenizer, form) or None
             settings.pop("_from_model_config", None)  # else the model's config would overrule these
             Path(scratch, "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
         tokenizer.save_pretrained(scratch)

@@ -25,7 +25,8 @@ def job_for(trained: Trained, data: Any, overrides: Mapping[str, Any], also: tup
     job = trained.job.replace({"output.cache": trained.scratch / "cache"})
     if data is not None:
         own_keys = job.data.train_sources[0].layout_keys() or job.data.layout_keys()
-        kept = job.data.model_dump(include={"chat_template", "max_length", "overlong"}, exclude_none=True)
+        shaping = {"chat_template", "chat_template_kwargs", "max_length", "overlong"}
+        kept = job.data.model_dump(include=shaping, exclude_none=True)
         job = job.replace({"data": {"train": job.data.train_sources[0].path, "eval": data, **own_keys, **kept}})
     job = job.replace(overrides)
     if data is not None and job.data.eval_fraction:
@@ -56,7 +57,7 @@ def evaluate(trained: Trained, data: Any, overrides: Mapping[str, Any], emit: Li
             add_references(learner, examples, range(len(examples)), None, emit)
 
     def examine(learner: "Learner") -> Evaluated:
-        stops = stop_tokens(encoding.tokenizer, trained.prompt_form)
+        stops = stop_tokens(job, encoding.tokenizer, trained.prompt_form)
         return Examiner(job, learner, encoding.tokenizer, stops, emit).evaluate(sets, trained.step, "after")
 
     if job.task.type == "dpo":

@@ -43,7 +43,7 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
             save_whole_model(blueprint.model, merged_tensors(blueprint), to, writes=True)
         else:
             save_model(blueprint.model, trained.original.model, to, unmerged(blueprint), writes=True)
-        save_companions(blueprint.model, job.model, tokenizer_for(job), trained.prompt_form, to)
+        save_companions(blueprint.model, job, tokenizer_for(job), trained.prompt_form, to)
         (to / "README.md").write(model_card(trained, type(blueprint.model).__name__, is_whole, notes))
 
 

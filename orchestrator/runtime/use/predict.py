@@ -119,17 +119,17 @@ def _written(
 ) -> list[Cells]:
     from orchestrator.engine.evaluation import evaluating
     from orchestrator.engine.generation import MOST_NEW_TOKENS, written
-    from orchestrator.tasks.companions import stop_tokens
+    from orchestrator.tasks.companions import answer_text, stop_tokens
 
     prompts = {index: examples[index]["input_ids"] for index in range(len(examples))}
-    stops = stop_tokens(encoding.tokenizer, trained.prompt_form)
+    stops = stop_tokens(trained.job, encoding.tokenizer, trained.prompt_form)
 
     def write(learner: "Learner") -> list[list[int]]:
         with evaluating(learner.backend.network):
             answers = written(learner, examples, prompts, max_new_tokens or MOST_NEW_TOKENS, stops)
             return _in_order(answers, len(examples), emit)
 
-    texts = encoding.tokenizer.batch_decode(trained.compute(write, emit), skip_special_tokens=True)
+    texts = [answer_text(encoding.tokenizer, tokens, stops) for tokens in trained.compute(write, emit)]
     return [{"prediction": text.strip()} for text in texts]
 
 

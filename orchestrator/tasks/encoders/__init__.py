@@ -10,7 +10,7 @@ from orchestrator.tasks.encoders.chat import OTHER_TEMPLATE, ChatFormat
 from orchestrator.tasks.encoders.chat_templates import jinja_text
 from orchestrator.tasks.encoders.classification import ClassificationEncoder
 from orchestrator.tasks.encoders.custom import CustomEncoder
-from orchestrator.tasks.encoders.limits import Limits
+from orchestrator.tasks.encoders.limits import BLOCK_LENGTH, Limits, length_limit
 from orchestrator.tasks.encoders.sft import SupervisedEncoder
 from orchestrator.tasks.encoders.sft_causal import CausalEncoder
 from orchestrator.tasks.encoders.sft_paired import PairedEncoder
@@ -50,7 +50,7 @@ def encoder_for(job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrai
                 f"{job.model.path} is an encoder-decoder model, which needs a source for each target and cannot "
                 "learn plain text. Use task: sft, or a decoder-only model."
             )
-        return TextEncoder(Tokens(tokenizer), limits, job.data.max_length)
+        return TextEncoder(Tokens(tokenizer), limits, length_limit(job, config) or BLOCK_LENGTH)
     single = supervised_encoder(job, tokenizer, config)
     return single if task.type == "sft" else AnswersEncoder(single, task.type)
 

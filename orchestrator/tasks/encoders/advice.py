@@ -7,7 +7,7 @@ from orchestrator.data.tally import Tally
 from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.job import Job
 from orchestrator.tasks.encoders.chat import ChatFormat
-from orchestrator.tasks.encoders.limits import Limits
+from orchestrator.tasks.encoders.limits import Limits, length_limit
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 def warnings_for(
     job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrainedConfig", tally: Tally
 ) -> Iterator[str]:
-    longest, usual = min(max(tally.lengths), job.data.max_length), Limits.of(config).trained_positions
+    longest, usual = max(tally.lengths), Limits.of(config).trained_positions
+    longest = min(longest, length_limit(job, config) or longest)
     if usual and longest > usual and job.model.init == "pretrained":
         yield f"Examples have up to {longest:,} tokens, but the model was made for {usual:,} and does worse past that."
     metrics = load_extensions(job.imports).metrics

@@ -21,10 +21,10 @@ PAIRED_SCHEMA = shard_schema(input_ids=pa.int32(), target_ids=pa.int32())
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f-\xa0\ufeff\ufffd]")
 
 
-def origin(row: Row, content: str) -> tuple[int, int, int, int]:
+def origin(row: Row, content: str, tokens: int = 0) -> tuple[int, ...]:
     """An item of the column `origins`. Rows with the same content are duplicates."""
     content_hash = hashlib.blake2b(content.encode(), digest_size=8).digest()
-    return (*row.place, int.from_bytes(content_hash), row.stands_for)
+    return (*row.place, int.from_bytes(content_hash), row.stands_for, tokens)
 
 
 def batch_of(examples: Sequence[tuple[Any, ...]], schema: pa.Schema) -> pa.RecordBatch:

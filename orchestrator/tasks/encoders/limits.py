@@ -10,11 +10,16 @@ from orchestrator.data.rows import Place, RowError
 from orchestrator.data.tally import Tally
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.errors import JobError
+from orchestrator.spec.job import Job
 from orchestrator.tasks.encoders.tokens import Tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+BLOCK_LENGTH = 512
+"""The length of the `text` task's blocks where the job gives none."""
+
+_ANY_LENGTH = 2**31 - 1
 _LARGER_EMBEDDING = "Use the model's own tokenizer, or model.init: random without a vocab_size in model.config."
 _POSITIONS_START_AT_2 = ("roberta", "camembert", "mpnet", "longformer")
 
@@ -34,8 +39,14 @@ class Limits:
         if positions and text.model_type.endswith(_POSITIONS_START_AT_2):
             positions -= 2
         is_relative = any(getattr(text, key, None) for key in ("rope_parameters", "rope_theta", "alibi"))
-        is_relative |= text.model_type == "hgrn_bit"  # it has no positions at all
+        if text.model_type == "hgrn_bit":  # it has no positions at all
+            positions = None
         return cls(getattr(text, "vocab_size", None), *((None, positions) if is_relative else (positions, None)))
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model can hold. Recurrent models and T5 have no such limit."""
+        return self.positions or self.trained_positions
 
     def require_room_for(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         """Added tokens past the embedding are common, and a fault only where the data has them."""
@@ -54,22 +65,34 @@ class Limits:
             )
 
 
+def length_limit(job: Job, config: "PreTrainedConfig") -> int | None:
+    """Resolves `data.max_length`. None means that no example is cut, however long it is."""
+    context = Limits.of(config).context
+    if job.task.type == "text":
+        return job.data.max_length or min(BLOCK_LENGTH, context or BLOCK_LENGTH)
+    return job.data.max_length or context
+
+
 @dataclass(frozen=True)
 class Fitting:
     max_length: int
     overlong: str
     positions: int | None
+    is_given: bool
+    """Whether the job gives `max_length`. Otherwise it is the model's context."""
 
     @classmethod
     def of(cls, spec: DataSpec, limits: Limits) -> "Fitting":
-        return cls(spec.max_length, spec.overlong or "truncate", limits.positions)
+        max_length = spec.max_length or limits.context or _ANY_LENGTH
+        return cls(max_length, spec.overlong or "truncate", limits.positions, spec.max_length is not None)
 
     def keeps(self, length: int, place: Place, tally: Tally) -> bool:
         """Whether a row of this length goes on, to be cut if need be."""
         if length > self.max_length and self.overlong == "error":
+            limit, remedy = ("data.max_length", "Raise that") if self.is_given else ("the model holds", "Shorten it")
             raise RowError(
-                f"the example has {length:,} tokens, more than data.max_length ({self.max_length:,}). "
-                "Raise that, or set data.overlong to truncate or drop.",
+                f"the example has {length:,} tokens, more than {limit} ({self.max_length:,}). "
+                f"{remedy}, or set data.overlong to truncate or drop.",
                 place,
             )
         if length > self.max_length and self.overlong == "drop":
@@ -78,7 +101,7 @@ class Fitting:
         if self.positions and min(length, self.max_length) > self.positions:
             raise RowError(
                 f"the example has {length:,} tokens, but the model has only {self.positions:,} positions. "
-                "Lower data.max_length to that.",
+                "Lower data.max_length to that, or remove it.",
                 place,
             )
         return True

@@ -41,9 +41,9 @@ class SupervisedEncoder(ABC):
         self._tokens = tokens
         self._limits = limits
         self._chat_format = chat_format
-        self._max_length = spec.max_length
         self.fitting = Fitting.of(spec, limits)
-        self.pairs_are_chats = spec.chat_template is not None
+        self._max_length = self.fitting.max_length
+        self.pairs_are_chats = spec.asks_for_chats
         settings = (self.fitting, self.pairs_are_chats, limits.vocabulary)
         self.identity = key_of("sft", self.schema.names, tokens.identity, chat_format.identity, settings)
 

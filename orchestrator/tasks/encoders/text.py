@@ -38,7 +38,7 @@ class TextEncoder:
 
     def encode(self, rows: Sequence[Row], records: Sequence[Any], tally: Tally) -> pa.RecordBatch:
         """One run of tokens for each row. Only `finish` knows where the blocks begin."""
-        documents, origins = [], []
+        documents, contents = [], []
         for row, record in zip(rows, records, strict=True):
             if isinstance(record, str) and not record.strip():
                 tally.note("empty", row.place)
@@ -47,7 +47,7 @@ class TextEncoder:
             text = "".join(record) if isinstance(record, Excerpt) else record
             screen(text, row, tally)
             documents.append(parts)
-            origins.append(origin(row, text))
+            contents.append((row, text))
         encodings = iter(self._tokens.encode(["".join(part) for parts in documents for part in parts], tally))
         runs = []
         for parts in documents:
@@ -55,6 +55,7 @@ class TextEncoder:
             for part in parts:
                 run += self._framed(part, self._own_ids(part, next(encodings)))
             runs.append(run)
+        origins = [origin(row, text, len(run)) for (row, text), run in zip(contents, runs, strict=True)]
         return pa.RecordBatch.from_pydict({"input_ids": runs, ORIGINS: origins}, _DOCUMENT_SCHEMA)
 
     def _own_ids(self, excerpt: Excerpt, encoding: Encoding) -> list[int]:

@@ -8,9 +8,10 @@ from tokenizers import Encoding, Tokenizer
 
 from orchestrator.data.tally import Tally
 from orchestrator.spec.errors import JobError
+from orchestrator.spec.model import ModelSpec
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 
 class Tokens:
@@ -62,6 +63,18 @@ class Tokens:
 
     def spelling(self, token: int) -> str | None:
         return self._backend.id_to_token(token)
+
+
+def end_tokens(spec: ModelSpec, config: "PreTrainedConfig") -> list[int]:
+    """The ids at which the model stops before it is trained here, by its generation config and its config."""
+    from orchestrator.models.weight_files import generation_settings
+
+    # A new model with another tokenizer has no use for the ids of the old one.
+    stored = {} if spec.init == "random" and spec.tokenizer else generation_settings(spec)
+    ends: list[int] = []
+    for named in (stored.get("eos_token_id"), getattr(config.get_text_config(), "eos_token_id", None)):
+        ends += named if isinstance(named, list) else [named]
+    return list(dict.fromkeys(token for token in ends if token is not None))
 
 
 def special_tokens_around(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:

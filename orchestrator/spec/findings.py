@@ -1,0 +1,64 @@
+"""What is found in a job's data before training. `check` prints it, and a run keeps it."""
+
+from pydantic import BaseModel
+
+from orchestrator.spec.events import Notice
+
+
+class Bar(BaseModel):
+    """How many examples have from `shortest` to `longest` tokens, before any is cut."""
+
+    shortest: int
+    longest: int
+    examples: int
+
+
+class Segment(BaseModel):
+    text: str
+    trained: bool
+
+
+class ShownExample(BaseModel):
+    place: str
+    segments: list[Segment]
+
+
+class SetFindings(BaseModel):
+    rows: int
+    """Rows read; in a text file, lines. Those of an evaluation fraction are counted with the training set."""
+    examples: int
+    tokens: int
+    trained_tokens: int
+    truncated: int
+    """Rows that `max_length` cuts."""
+    dropped: int
+    """Rows that give no example."""
+
+
+class SourceFindings(SetFindings):
+    name: str
+    layouts: list[str]
+    examples_in_epoch: int
+    """After weights and the evaluation fraction."""
+
+
+class EvalFindings(SetFindings):
+    also_in_training: int
+
+
+class Findings(SetFindings):
+    """The figures at the top are those of the training set."""
+
+    labels: dict[str, int] | None = None
+    """Rows of each label; for `multiple_choice`, of each right choice's index."""
+    steps: int
+    max_length: int | None
+    """The job's or, where that is left out, what the model can hold. None if nothing limits the length."""
+    histogram: list[Bar]
+    duplicates: int
+    """Training rows that repeat an earlier one."""
+    unknown_token_rate: float
+    sources: list[SourceFindings]
+    evals: dict[str, EvalFindings]
+    shown_examples: list[ShownExample]
+    notices: list[Notice]
