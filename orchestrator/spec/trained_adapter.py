@@ -10,7 +10,18 @@ from orchestrator.spec.errors import JobError
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-_UNSUPPORTED = ("rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "alora_invocation_tokens")
+# The keys of PEFT's config that are read here, that the weights' names show, or that mattered only while the adapter
+# was made. Any other that is set changes what it computes, so one that PEFT adds later is refused and not ignored.
+_UNDERSTOOD = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "init_lora_weights"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "bias"),
+    *("modules_to_save", "ensure_weight_tying", "lora_dropout", "qalora_group_size", "megatron_core"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "runtime_config"),
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
+    *("enable_lora", "merge_weights", "loraplus_lr_ratio"),
+}
+# The other ways to initialize LoRA, such as PiSSA, OLoRA, CorDA and LoftQ, also rewrite the weights under it.
+_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def is_t_few_file(path: str) -> bool:
@@ -63,7 +74,17 @@ def stored_settings(path: str) -> dict[str, Any]:
         return {"type": "ia3"}
     if kind != "LORA" or type(rank) is not int or rank < 1 or not isinstance(alpha, int | float):
         raise JobError(f"adapter.path: {path} is no LoRA, DoRA or IA3 adapter (its type is {kind}). Use one of those.")
-    if options := [key for key in _UNSUPPORTED if config.get(key)]:
+    _refuse_changed_base(path, config.get("init_lora_weights"))
+    if options := [key for key, value in config.items() if value and key not in _UNDERSTOOD]:
         raise JobError(f"adapter.path: {path} uses {options[0]}, which is not supported. Merge it into its model.")
     alpha *= math.sqrt(rank) if config.get("use_rslora") else 1  # which divides by the rank's root
     return {"type": "dora" if config.get("use_dora") else "lora", "rank": rank, "alpha": float(alpha)}
+
+
+def _refuse_changed_base(path: str, init: Any) -> None:
+    if (init.lower() if isinstance(init, str) else init) not in _INITS_THAT_KEEP_THE_BASE:
+        raise JobError(
+            f"adapter.path: {path} was made with init_lora_weights: {init}, which also changes the weights under the "
+            "adapter, so over model.path it would be another model. Convert it to plain LoRA (PEFT's save_pretrained "
+            "with path_initial_model_for_weight_conversion), or merge it in PEFT and name the result in model.path."
+        )

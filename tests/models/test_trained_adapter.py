@@ -1,5 +1,6 @@
 """`adapter.path`: starting from an adapter that has been trained."""
 
+import json
 import os
 
 import peft
@@ -17,6 +18,9 @@ TOKENS = torch.tensor([[5, 9, 7, 30]])
 CONFIGS = {
     "lora": peft.LoraConfig(r=3, lora_alpha=5, target_modules=["q_proj", "down_proj"], layers_to_transform=[1]),
     "rslora": peft.LoraConfig(r=4, use_rslora=True, target_modules=["v_proj"]),
+    "gaussian": peft.LoraConfig(r=2, init_lora_weights="gaussian", target_modules=["v_proj"]),
+    "orthogonal": peft.LoraConfig(r=2, init_lora_weights="orthogonal", target_modules=["v_proj"]),
+    "mica": peft.LoraConfig(r=2, init_lora_weights="mica", target_modules=["v_proj"]),
     "dora": peft.LoraConfig(r=2, use_dora=True, target_modules=["o_proj"]),
     "ia3": peft.IA3Config(target_modules=["k_proj", "up_proj"], feedforward_modules=["up_proj"]),
 }
@@ -39,6 +43,43 @@ def test_an_adapter_of_peft_gives_its_own_logits(tiny_job, tiny_model, tmp_path,
     theirs = saved_by_peft(tiny_model(), kind, tmp_path)
     ours = loaded(tiny_job({"adapter": {"path": tmp_path}}))
     torch.testing.assert_close(ours(input_ids=TOKENS).logits, theirs(input_ids=TOKENS).logits)
+
+
+@pytest.mark.parametrize("init", ["pissa", "pissa_niter_4", "olora", "OLoRA"])
+def test_an_adapter_that_rewrote_its_base_is_refused_until_it_is_converted(tiny_job, tiny_model, tmp_path, init):
+    settings = peft.LoraConfig(r=2, init_lora_weights=init, target_modules=["v_proj"])
+    theirs = peft.get_peft_model(load_plain(tiny_model()), settings)
+    theirs.save_pretrained(tmp_path / "raw")
+    with pytest.raises(JobError, match=rf"init_lora_weights: {init}.*Convert it to plain LoRA"):
+        orchestrator.check(tiny_job({"adapter": {"path": tmp_path / "raw"}}), quiet=True)
+
+    settings.init_lora_weights = True  # PEFT's own way to convert, which the message names
+    theirs.save_pretrained(tmp_path / "initial")
+    settings.init_lora_weights = init
+    for weight in (weight for weight in theirs.parameters() if weight.requires_grad):
+        weight.data += torch.randn_like(weight) / 4
+    expected = theirs(input_ids=TOKENS).logits
+    theirs.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=str(tmp_path / "initial"))
+    ours = loaded(tiny_job({"adapter": {"path": tmp_path / "plain"}}))
+    torch.testing.assert_close(ours(input_ids=TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"init_lora_weights": init} for init in ("corda", "loftq", "lora_ga", "astra", "one_of_next_year")),
+        {"use_qalora": True},
+        {"kasa_config": {"beta": 1}},
+        {"rank_pattern": {"q_proj": 1}},
+        {"an_option_of_next_year": True},
+    ],
+)
+def test_no_option_that_changes_what_an_adapter_computes_is_ignored(tiny_job, tiny_model, tmp_path, change):
+    saved_by_peft(tiny_model(), "lora", tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(JobError, match=next(iter(change))):
+        tiny_job({"adapter": {"path": tmp_path}})
 
 
 def test_a_t_few_file_scales_keys_values_and_the_gated_layer(tiny_job, tiny_model, tmp_path):
