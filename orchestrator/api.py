@@ -1,20 +1,22 @@
 """The SDK's verbs. Each imports its machinery when called, so that a bad job is refused at once."""
 
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from orchestrator.runtime.environment import importing
 from orchestrator.runtime.submit.submission import Submission
 from orchestrator.spec.answer import Answer
 from orchestrator.spec.diagnosis import Diagnosis
-from orchestrator.spec.errors import JobError
+from orchestrator.spec.errors import JobError, OrchestratorError
 from orchestrator.spec.events import Listener, Phase, ignore
 from orchestrator.spec.job import Job
 from orchestrator.spec.paths import anchor
+from orchestrator.spec.secrets import Secrets, refuse_secret_values
 from orchestrator.spec.tuning import DEFAULT_BUDGET, Tuning
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import explaining_storage
@@ -30,8 +32,40 @@ if TYPE_CHECKING:
     from orchestrator.spec.findings import Findings
 
 PathLike = str | os.PathLike[str]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
+def _keeping_secrets(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Every verb goes through this, so none prints, raises or returns a secret. The first argument names its own."""
+
+    @functools.wraps(verb)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        subject = args[0] if args else kwargs.get("job", kwargs.get("run"))
+        secrets = Secrets(_variables_of(subject))
+        with secrets.hidden_in_errors(), secrets.hidden_in_output():
+            if isinstance(subject, Job):
+                refuse_secret_values(repr(subject))
+            return secrets.hidden_in_fields(verb(*args, **kwargs))
+
+    return guarded
+
+
+def _variables_of(subject: object) -> list[str]:
+    """Gives `resources.env` of a job or a run. What is wrong with the run is left to the verb to say."""
+    if isinstance(subject, Job):
+        return subject.resources.env
+    with suppress(OrchestratorError, OSError):
+        if isinstance(subject, Run | str | os.PathLike):
+            return _opened(subject).job.resources.env
+    return []
+
+
+def _opened(run: Run | PathLike) -> Run:
+    return run if isinstance(run, Run) else Run(run)
+
+
+@_keeping_secrets
 def run(
     job: Job,
     *,
@@ -65,6 +99,7 @@ def run(
     return Run(job.output.path)
 
 
+@_keeping_secrets
 def submit(
     job: Job,
     address: str,
@@ -103,6 +138,7 @@ def _budget(tune: bool | str) -> str | None:
     return DEFAULT_BUDGET if tune is True else None if tune is False else tune
 
 
+@_keeping_secrets
 def check(job: Job, *, examples: int = 3, quiet: bool = False) -> "Findings":
     """Validates job and data, and tells what would be learned. Needs the tokenizer, not the weights.
 
@@ -116,6 +152,7 @@ def check(job: Job, *, examples: int = 3, quiet: bool = False) -> "Findings":
         return check(job, listener, examples)
 
 
+@_keeping_secrets
 def plan(
     job: Job,
     *,
@@ -142,6 +179,7 @@ def plan(
     return plan_job(request)
 
 
+@_keeping_secrets
 def tune(job: Job, *, address: str | None = None, budget: str = DEFAULT_BUDGET, quiet: bool = False) -> Tuning:
     """Measures plans, and stores the fastest that fits for later runs of this job on this hardware.
 
@@ -161,6 +199,7 @@ def tune(job: Job, *, address: str | None = None, budget: str = DEFAULT_BUDGET, 
             return tune_job(request, listener)
 
 
+@_keeping_secrets
 def sweep(
     job: Job,
     space: Mapping[str, Any],
@@ -212,6 +251,7 @@ def sweep(
     return Sweep(job.output.path)
 
 
+@_keeping_secrets
 def evaluate(
     run: Run | PathLike,
     data: Any = None,
@@ -236,6 +276,7 @@ def evaluate(
         return evaluate(trained, data, overrides or {}, listener)
 
 
+@_keeping_secrets
 def predict(
     run: Run | PathLike,
     data: Any = None,
@@ -270,6 +311,7 @@ def predict(
     return table
 
 
+@_keeping_secrets
 def export(
     run: Run | PathLike,
     to: PathLike,
@@ -293,13 +335,15 @@ def export(
     return str(folder)
 
 
+@_keeping_secrets
 def write_report(*runs: Run | Sweep | PathLike, to: PathLike | None = None) -> str:
     """Draws runs and sweeps on one page that works offline, and gives its path.
 
     Args:
         to: An `.html` file. By default `report.html`, in the folder of a single run or else in the working directory.
+            An earlier report is replaced, and any other file is not.
     """
-    from orchestrator.report.page.render import render
+    from orchestrator.report.page.render import is_report, render
 
     if not (subjects := [it if isinstance(it, Run | Sweep) else run_or_sweep(it) for it in runs]):
         raise JobError("name at least one run to report on.")
@@ -308,10 +352,13 @@ def write_report(*runs: Run | Sweep | PathLike, to: PathLike | None = None) -> s
     if not file.name.lower().endswith((".html", ".htm")):
         raise JobError(f"--to: {file} is no .html file. Name one.")
     with explaining_storage(str(file)):
+        if file.exists() and not is_report(file):
+            raise JobError(f"{file} exists, and is no report. Delete it, or name another file with --to.")
         file.write(render(subjects))
     return str(file)
 
 
+@_keeping_secrets
 def init(model: PathLike, data: PathLike, *, task: str | None = None, to: PathLike = "job.yaml") -> Job:
     """Writes a short, commented job for a model and its data into a new file.
 
@@ -323,6 +370,7 @@ def init(model: PathLike, data: PathLike, *, task: str | None = None, to: PathLi
     return write_first_job(os.fspath(model), os.fspath(data), task, Path(to))
 
 
+@_keeping_secrets
 def doctor(*, address: str | None = None, quiet: bool = False) -> Diagnosis:
     """Tries out the installation: on every node of the cluster at hand or at `address`, or on this machine."""
     from orchestrator.runtime.doctor.rounds import diagnose
@@ -337,7 +385,7 @@ def _using(
 ) -> Iterator[tuple["Trained", Listener]]:
     from orchestrator.runtime.use.trained import trained
 
-    path = (run if isinstance(run, Run) else Run(run)).path
+    path = _opened(run).path
     with (
         explaining_storage(path),
         _display(quiet) as listener,

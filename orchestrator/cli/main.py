@@ -30,6 +30,7 @@ from orchestrator.cli import (
 from orchestrator.cli.shared import Outcome
 from orchestrator.spec.errors import JobError, OrchestratorError, StoppedError
 from orchestrator.spec.json_text import to_json
+from orchestrator.spec.secrets import Secrets
 
 # Each has `add_arguments(parser)` and `execute(arguments) -> Outcome`; its docstring is its help.
 COMMANDS: dict[str, ModuleType] = {
@@ -71,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OrchestratorError as error:
         outcome = _failed(error)
     except Exception as error:  # a fault of ours, for which the traceback is the useful report
-        traceback.print_exc()
+        print(Secrets().hidden_in(traceback.format_exc()), end="", file=sys.stderr)
         outcome = _failed(OrchestratorError(f"unexpected {type(error).__name__}: {error}"))
     if as_json:
         print(to_json(outcome.result, ensure_ascii=True))
@@ -97,5 +98,6 @@ def _parse(words: list[str]) -> tuple[ModuleType, argparse.Namespace]:
 
 
 def _failed(error: OrchestratorError) -> Outcome:
-    print(f"{error.headline}: {error}", file=sys.stderr)
-    return Outcome({"error": {"kind": error.kind, "message": str(error)}}, error.exit_status)
+    message = Secrets().hidden_in(str(error))  # one about the command line itself has passed through no verb
+    print(f"{error.headline}: {message}", file=sys.stderr)
+    return Outcome({"error": {"kind": error.kind, "message": message}}, error.exit_status)

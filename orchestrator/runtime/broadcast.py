@@ -11,7 +11,7 @@ class Broadcast:
         self.listeners, self._secrets, self._lock = list(listeners), secrets, threading.RLock()
 
     def __call__(self, event: Event) -> None:
-        event = self._secrets.hidden_in_event(event)
+        event = self._secrets.hidden_in_fields(event)
         with self._lock:
             for listener in self.listeners:
                 listener(event)

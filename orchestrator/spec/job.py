@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from orchestrator.spec import overrides as dotted
+from orchestrator.spec.credentials import refuse_credentials
 from orchestrator.spec.data import DataSpec, anchor_data
 from orchestrator.spec.errors import JobError, did_you_mean
 from orchestrator.spec.extensions import ImportedFile
@@ -79,6 +80,8 @@ class Job(Section):
     and model classes."""
 
     def __init__(self, /, **sections: Any) -> None:
+        # Templates and rows are the user's own text. The paths of `data` are looked at when they are anchored.
+        refuse_credentials({name: section for name, section in sections.items() if name != "data"})
         try:
             super().__init__(**_anchored(sections, Path.cwd()))
         except ValidationError as error:

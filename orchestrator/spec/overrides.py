@@ -11,6 +11,8 @@ from orchestrator.spec.section import typed
 from orchestrator.spec.yaml_text import parse
 
 _SHORT_FORMS = ("task", "adapter", "optimizer")
+# Two ways to say one thing, so an override of either replaces the other.
+_ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
 def from_arguments(arguments: Iterable[str], root: type[BaseModel]) -> dict[str, Any]:
@@ -28,7 +30,15 @@ def from_arguments(arguments: Iterable[str], root: type[BaseModel]) -> dict[str,
 def apply(sections: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in overrides.items():
         sections = _with_value(sections, key.split("."), value, key)
+        other = _ALTERNATIVES.get(key)
+        if other and value is not None and other not in overrides:
+            sections = _without(sections, other)
     return dict(sections)
+
+
+def _without(sections: dict[str, Any], key: str) -> dict[str, Any]:
+    section, name = key.split(".")
+    return {**sections, section: {other: value for other, value in sections[section].items() if other != name}}
 
 
 def _with_value(mapping: dict[str, Any], parts: list[str], value: Any, key: str) -> dict[str, Any]:

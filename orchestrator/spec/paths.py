@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from orchestrator.spec.credentials import refuse_credentials
 from orchestrator.spec.errors import JobError
 
 SENT_FOLDER = "_sent_with_the_job"
@@ -16,13 +17,6 @@ _RAYS_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"
 
 def is_uri(location: str) -> bool:
     return "://" in location
-
-
-def refuse_password(text: str) -> None:
-    if re.search(r"://[^/:]*:[^/]*@", text):
-        raise JobError(
-            "a URI holds a password, which would be stored with the run. Give it in the environment instead."
-        )
 
 
 def refuse_if_vanishing(location: str, key: str) -> None:
@@ -43,7 +37,7 @@ def anchor(location: Any, base: Path) -> Any:
     if isinstance(location, os.PathLike):
         location = os.fspath(location)
     if isinstance(location, str):
-        refuse_password(location)
+        refuse_credentials(location)
     if not isinstance(location, str) or not location.strip() or is_uri(location):
         return location
     return os.path.normpath(base / os.path.expanduser(location))  # noqa: PTH111 (Path's raises for unknown users)

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Self
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from orchestrator.spec.paths import refuse_password
 from orchestrator.spec.section import Section
 from orchestrator.spec.units import Bytes, parse_seconds
 
@@ -58,7 +57,6 @@ def _variable_names(value: Any) -> Any:
 
 
 def _requirement(text: str) -> str:
-    refuse_password(text)
     try:
         Requirement(text)
     except InvalidRequirement:

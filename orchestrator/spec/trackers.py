@@ -1,12 +1,12 @@
 """The entries of `output.trackers`. Their keys have the names that each library gives them."""
 
 from importlib.util import find_spec
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import model_validator
 
 from orchestrator.spec.errors import JobError
-from orchestrator.spec.paths import is_uri, refuse_if_vanishing, refuse_password
+from orchestrator.spec.paths import is_uri, refuse_if_vanishing
 from orchestrator.spec.section import Section
 from orchestrator.spec.sources import Name
 
@@ -19,17 +19,12 @@ _MODULES = {"tensorboard": "tensorboardX", "mlflow": "mlflow", "wandb": "wandb"}
 FOLDER_KEYS = ("log_dir", "dir")
 
 
-def _without_password(uri: str) -> str:
-    refuse_password(uri)
-    return uri
-
-
 class TrackerSpec(Section):
     type: Literal["tensorboard", "mlflow", "wandb"]
     """`tensorboard`, `mlflow` or `wandb`. Each needs the extra of that name."""
     log_dir: Name | None = None
     """`tensorboard`: a local folder, which gets one for each run. Default: `tensorboard/` in the run folder."""
-    tracking_uri: Annotated[Name, AfterValidator(_without_password)] | None = None
+    tracking_uri: Name | None = None
     """`mlflow`: the server or database. Default: MLflow's own."""
     experiment_name: Name | None = None
     """`mlflow`: it is made if it is new. Default: `orchestrator`."""

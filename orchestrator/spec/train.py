@@ -69,7 +69,7 @@ class TrainSpec(Section):
     @model_validator(mode="after")
     def _unambiguous(self) -> Self:
         if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both (an override such as train.steps=null removes one)")
+            raise ValueError("give steps or epochs, not both; remove one")
         if self.warmup > 1 and self.warmup % 1:
             raise ValueError("warmup is a share below 1 or a whole number of steps")
         return self

@@ -2,23 +2,39 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from orchestrator.spec.credentials import without_credentials
 from orchestrator.spec.errors import JobError
 
-MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 20
-MAX_VALUES = 10_000
+
+
+class Limits(NamedTuple):
+    file_bytes: int
+    values: int
+
+
+TYPED = Limits(file_bytes=256 * 1024, values=10_000)
+WRITTEN = Limits(file_bytes=4 * 1024**2, values=100_000)
+"""For a job that `dump_job` wrote. It lists its labels, and one from the SDK may map each of them as well."""
+
+_JOB_HEADER = "# format: 1\n"
+
+
+def _limits_of(content: str | bytes) -> Limits:
+    header = _JOB_HEADER if isinstance(content, str) else _JOB_HEADER.encode()
+    return WRITTEN if content[: len(header)] == header else TYPED
 
 
 def read_mapping(path: Path, kind: str = "job") -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            content = file.read(WRITTEN.file_bytes + 1)
     except OSError as error:
         raise JobError(f"cannot read the {kind} file {path}: {error.strerror}. Check the path.") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise JobError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB, too large for a {kind} file. Is it the data?")
+    if len(content) > (most := _limits_of(content).file_bytes):
+        raise JobError(f"{path} is over {most // 1024} KiB, too large for a {kind} file. Is it the data?")
     mapping = parse(content, str(path))
     if not isinstance(mapping, dict):
         keys = "task, model and data" if kind == "job" else "train.learning_rate"
@@ -37,7 +53,7 @@ def parse(content: str | bytes, source: str) -> Any:
         advice = (
             "Give each key once, use plain spaces (no tabs or no-break spaces), and quote text with ':', '{' or '\\'."
         )
-        raise JobError(f"{source}{line}: {error.problem}. {advice}") from None
+        raise JobError(f"{source}{line}: {without_credentials(str(error.problem))}. {advice}") from None
     except YAMLError as error:
         raise JobError(f"{source} is not readable text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
     except (ValueError, TypeError, KeyError, AssertionError) as error:  # from dates, tags and keys that are mappings
@@ -53,6 +69,15 @@ def dump(mapping: dict[str, Any]) -> str:
     return text.getvalue()
 
 
+def dump_job(sections: dict[str, Any]) -> str:
+    """The text of a job file. A job that could not be read back is refused now, before anything is trained."""
+    text = _JOB_HEADER + dump(sections)
+    if len(text.encode()) > WRITTEN.file_bytes:
+        raise JobError(f"the job is over {WRITTEN.file_bytes // 1024} KiB as a file. Keep data in files of its own.")
+    _check_limits(text, "the job")
+    return text
+
+
 def _yaml() -> Any:
     from ruamel.yaml import YAML  # the engine runs without it
 
@@ -66,11 +91,11 @@ def _check_limits(content: str | bytes, source: str) -> None:
     anchored: dict[str | None, tuple[int, int]] = {}  # anchor -> values, levels
     unfinished: list[tuple[str | None, int]] = []  # anchor, values seen before it
     deepest = [0]  # of the document and of each unfinished collection
-    values = 0
+    values, most = 0, _limits_of(content).values
     for event in _yaml().parse(content):
         count, levels = 1, 0
         if isinstance(event, events.CollectionStartEvent):
-            anchored[event.anchor] = (MAX_VALUES, 0)  # an alias inside its own anchor never ends
+            anchored[event.anchor] = (most, 0)  # an alias inside its own anchor never ends
             unfinished.append((event.anchor, values))
             deepest.append(0)
         elif isinstance(event, events.CollectionEndEvent):
@@ -81,8 +106,8 @@ def _check_limits(content: str | bytes, source: str) -> None:
             count, levels = anchored.get(event.anchor, (1, 0))
         values += count
         deepest[-1] = max(deepest[-1], levels)
-        if values > MAX_VALUES or len(unfinished) + levels > MAX_DEPTH:
+        if values > most or len(unfinished) + levels > MAX_DEPTH:
             raise JobError(
-                f"{source} has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels, with aliases written out. "
+                f"{source} has more than {most:,} values or {MAX_DEPTH} levels, with aliases written out. "
                 "Keep data in files of its own."
             )

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from orchestrator.spec.credentials import without_credentials, without_credentials_in_job
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Evaluated, Recovered, Sample
 from orchestrator.spec.extensions import Code
@@ -15,9 +16,9 @@ from orchestrator.spec.job import Job
 from orchestrator.spec.json_text import to_json
 from orchestrator.spec.paths import with_users_paths
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.yaml_text import dump, parse
+from orchestrator.spec.yaml_text import dump_job, parse
 from orchestrator.storage.checkpoints import Checkpoints
-from orchestrator.storage.formats import FORMAT, Stored
+from orchestrator.storage.formats import Stored
 from orchestrator.storage.lease import OWNER_FILE, live_owner
 from orchestrator.storage.location import Location
 
@@ -69,7 +70,7 @@ class Evaluation(BaseModel, extra="allow"):
 
 class Summary(Stored):
     status: Status = "running"
-    error: str | None = None
+    error: Annotated[str, AfterValidator(without_credentials)] | None = None
     steps: int = 0
     total_steps: int = 0
     skipped_steps: int = 0
@@ -146,8 +147,15 @@ class RunFolder:
             return "running"
         return "dead" if recorded == "running" else recorded
 
+    def job_text(self) -> str:
+        """The first release could store a token in a URI, which is neither shown nor a reason to refuse the run."""
+        return without_credentials(self.job_file.read().decode(errors="replace"))
+
     def job(self) -> Job:
-        return Job(**parse(self.job_file.read(), str(self.job_file)))
+        sections = parse(self.job_file.read(), str(self.job_file))
+        if not isinstance(sections, dict):
+            raise JobError(f"{self.job_file} is damaged. Restore it.")
+        return Job(**without_credentials_in_job(sections))
 
     def job_with_kept_code(self) -> Job:
         """Its imports are the run's own copies."""
@@ -162,8 +170,7 @@ class RunFolder:
     def write_job(self, job: Job) -> None:
         for code in job.imports:
             (self.code / code.name).write(code.text)
-        text = dump(job.model_dump(mode="json", exclude_none=True))
-        self.job_file.write(f"# format: {FORMAT}\n{with_users_paths(text)}")
+        self.job_file.write(with_users_paths(dump_job(job.model_dump(mode="json", exclude_none=True))))
 
     def metrics(self) -> list[dict[str, Any]]:
         """Without a last line that a crash has cut short."""

@@ -99,3 +99,17 @@ def test_no_other_kind_of_file_is_written_over(classifier, tmp_path):
         orchestrator.write_report(classifier, to=Path(classifier.path, "job.yaml"))
     with pytest.raises(JobError, match="is not a run folder"):
         orchestrator.write_report(classifier, tmp_path)
+
+
+def test_a_report_replaces_an_earlier_one_and_no_other_file(tiny_job, train, tmp_path, monkeypatch):
+    runs = [train(tiny_job({"train.steps": 1})) for _ in range(2)]
+    monkeypatch.chdir(tmp_path)
+    for name in ("mine.html", "report.html"):
+        (tmp_path / name).write_text("<p>Months of work</p>")
+    for options in ({"to": "mine.html"}, {}):
+        with pytest.raises(orchestrator.JobError, match="exists, and is no report"):
+            orchestrator.write_report(*runs, **options)
+    assert {file.read_text() for file in tmp_path.iterdir()} == {"<p>Months of work</p>"}
+    orchestrator.write_report(runs[0], to="new.html")
+    orchestrator.write_report(*runs, to="new.html")
+    assert "<title>2 runs</title>" in (tmp_path / "new.html").read_text()

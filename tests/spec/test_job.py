@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from orchestrator import Job, JobError
 from orchestrator.spec import yaml_text
 from orchestrator.spec.overrides import from_arguments
+from orchestrator.spec.task import MOST_LABELS
+from orchestrator.storage.run_folder import RunFolder
 
 MINIMAL = "task: sft\nmodel: {path: some/model}\ndata: {train: rows.jsonl}\n"
 
@@ -57,12 +59,6 @@ def test_a_mistake_is_named_with_its_file_and_key(load, extra, message):
         load(extra)
 
 
-def test_a_password_in_a_uri_is_refused_and_not_repeated(load):
-    with pytest.raises(JobError, match="password") as refusal:
-        load("output: {path: 's3://me:hunter2@bucket/run'}")
-    assert "hunter2" not in str(refusal.value)
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_from_windows_reads_as_a_clean_one(load, encoding):
     text = MINIMAL.replace("rows.jsonl", "rows.jsonl, prompt: 'café {q}'")
@@ -90,7 +86,7 @@ def test_input_past_the_limits_is_refused_unexpanded(load, extra):
 
 def test_a_huge_file_is_refused(load):
     with pytest.raises(JobError, match="too large for a job file"):
-        load("#" * yaml_text.MAX_FILE_BYTES)
+        load("#" * yaml_text.TYPED.file_bytes)
 
 
 def test_paths_follow_the_file_and_overrides_the_working_directory(load, tmp_path, monkeypatch):
@@ -109,6 +105,24 @@ def test_overrides_reach_short_forms_keep_text_and_remove_keys(load):
     )
     assert (job.adapter.type, job.adapter.rank, job.adapter.targets) == ("lora", 4, ["q", "v"])
     assert (job.data.prompt, job.train.steps, job.train.epochs) == ("Q: {q} # 1", None, 2)
+
+
+def test_an_override_of_steps_or_epochs_replaces_the_other(load):
+    by_steps, by_epochs = load("train: {epochs: 3}", "train.steps=2"), load("train: {steps: 9}", "train.epochs=2")
+    assert (by_steps.train.steps, by_steps.train.epochs, by_steps.train.total_steps(100)) == (2, None, 2)
+    assert (by_epochs.train.steps, by_epochs.train.epochs) == (None, 2)
+    assert by_epochs.with_defaults().replace({"train.steps": 5}).train.epochs is None
+    assert load("train: {epochs: 3}", "train.steps=null").train.epochs == 3
+    with pytest.raises(JobError, match="not both"):
+        load("", "train.steps=2", "train.epochs=1")
+
+
+def test_a_stored_job_with_the_most_labels_is_read_back(load, tmp_path):
+    names = {str(number): f"the label with the number {number}" for number in range(MOST_LABELS)}
+    task = {"type": "classification", "labels": list(names.values())}
+    job, folder = load().replace({"task": task, "data.label_map": names}), RunFolder(str(tmp_path / "run"))
+    folder.write_job(job)
+    assert folder.job() == Job.load(tmp_path / "run/job.yaml") == job
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,19 @@ from importlib import resources
 import jinja2
 
 from orchestrator.report.page.runs import Shown, runs_in
+from orchestrator.storage.location import Location
 from orchestrator.storage.run import Run
 from orchestrator.storage.sweep import Sweep
+
+# Every report begins with this policy, which lets the page load nothing.
+_MARK = b"default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+
+
+def is_report(file: Location) -> bool:
+    if not file.is_file():
+        return False
+    with file.open() as stream:
+        return _MARK in stream.read(1024)
 
 
 def render(subjects: Sequence[Run | Sweep]) -> bytes:

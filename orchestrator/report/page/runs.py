@@ -104,4 +104,4 @@ def _read(path: str, name: str, status: str | None) -> Shown:
     summary = run.summary
     if summary["status"] == "running":  # a run writes its own page while it still holds its folder
         summary["status"] = folder.summary().status
-    return Shown(name, status or summary["status"], summary, run.metrics, folder.job_file.read().decode(), reason)
+    return Shown(name, status or summary["status"], summary, run.metrics, folder.job_text(), reason)

@@ -20,7 +20,7 @@ from orchestrator.spec.errors import JobError, RunError, StoppedError, did_you_m
 from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.paths import joined
 from orchestrator.spec.secrets import Secrets
-from orchestrator.spec.yaml_text import dump
+from orchestrator.spec.yaml_text import dump_job
 from orchestrator.storage.lease import Lease
 from orchestrator.storage.log import Log
 from orchestrator.storage.sweep import Record
@@ -112,4 +112,4 @@ def _write_best_job(request: SweepRequest, record: Record) -> None:
         cause = f"Trial {failed[0].number} failed: {failed[0].error}" if failed else f"No {record.metric} was finite."
         raise RunError(f"none of the {len(record.trials)} trials gave a result. {cause}")
     job = request.jobs.at(best.overrides, joined(request.folder.path, "best"))
-    request.folder.best_job_file.write(dump(job.model_dump(mode="json", exclude_unset=True)))
+    request.folder.best_job_file.write(dump_job(job.model_dump(mode="json", exclude_unset=True)))

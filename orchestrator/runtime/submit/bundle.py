@@ -20,7 +20,7 @@ from orchestrator.spec.paths import SENT_FOLDER, is_uri
 from orchestrator.spec.sources import InMemory, SourceSpec, is_hub_id
 from orchestrator.spec.trained_adapter import CONFIG, is_t_few_file, weight_file
 from orchestrator.spec.units import MIB, format_bytes
-from orchestrator.spec.yaml_text import dump
+from orchestrator.spec.yaml_text import dump_job
 
 JOB_FILE = "job.yaml"
 MOST_BYTES = 95 * MIB
@@ -53,7 +53,7 @@ class Bundle:
         files = [*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.html")]
         package = {str(file.relative_to(_PACKAGE.parent)): file for file in files}
         with ZipFile(path, "w", ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
-            for name, content in {JOB_FILE: dump(self._sections).encode(), **package, **self._contents}.items():
+            for name, content in {JOB_FILE: dump_job(self._sections).encode(), **package, **self._contents}.items():
                 archive.write(content, name) if isinstance(content, Path) else archive.writestr(name, content)
 
     def _take_data(self) -> None:

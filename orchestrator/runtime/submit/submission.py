@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from orchestrator.data.rows import printable_lines
 from orchestrator.runtime.submit.job_log import JobLog
+from orchestrator.spec.credentials import refuse_credentials
 from orchestrator.spec.errors import JobError, OrchestratorError, RunError, StoppedError
-from orchestrator.spec.paths import refuse_password
 from orchestrator.spec.secrets import Secrets
 
 Status = Literal["pending", "running", "stopped", "failed", "finished"]
@@ -22,7 +22,7 @@ _SECONDS_WITHOUT_CONTACT = 120
 
 
 def checked_address(address: str) -> str:
-    refuse_password(url := address if "://" in address else f"http://{address}")
+    refuse_credentials(url := address if "://" in address else f"http://{address}")
     if not url.startswith(("http://", "https://")):
         raise JobError(f"{address} is no address of a Jobs API. Give the dashboard's, as in http://127.0.0.1:8265.")
     return url.rstrip("/")
