@@ -16,9 +16,11 @@ from orchestrator.planner.subject import Subject
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import FUSED_MODELS, Offload, Pins, Plan
-from orchestrator.spec.validity import Facts, why_invalid
+from orchestrator.spec.validity import GATHERING_KEYS, Facts, why_invalid
 
 _RECOMPUTED_SHARES = (1.0, 0.5, 0.25, 0.75)
+_LEANEST_GATHERING: dict[str, Any] = {"prefetch": False, "overlap": False, "keep_gathered": 0.0}
+_KEPT_SHARES = (0.5, 1.0)
 _NEARLY_ALL = 0.99
 _WORK_THAT_HIDES_A_CALL = 2**28  # tokens × width²; an estimate
 
@@ -79,14 +81,32 @@ def _drops_layers(config: PreTrainedConfig) -> bool:
 def _shardings(pins: Pins, workers: int, on_gpu: bool) -> Iterator[Pins]:
     # On the CPU, offload to RAM would move nothing.
     places = [place for place in get_args(Offload) if on_gpu or place != "cpu"]
+    pinned = pins.model_dump(include=set(GATHERING_KEYS), exclude_none=True)
+    stage = 3 if pins.zero is None and any(pinned.values()) else pins.zero
     for zero, optimizer, parameters in product(
-        range(4) if pins.zero is None else [pins.zero],
+        range(4) if stage is None else [stage],
         [pins.offload_optimizer] if pins.offload_optimizer else places,
         [pins.offload_parameters] if pins.offload_parameters else places,
     ):
         has_nothing_to_do = zero and workers == 1 and optimizer == parameters == "none"
-        if pins.zero is not None or not has_nothing_to_do:
-            yield Pins(zero=zero, offload_optimizer=optimizer, offload_parameters=parameters, compile=pins.compile)
+        if stage is None and has_nothing_to_do:
+            continue
+        placement = {"zero": zero, "offload_optimizer": optimizer, "offload_parameters": parameters}
+        gathers = workers > 1 or parameters != "none"
+        for step in _gathering_steps(gathers, on_gpu) if zero == 3 else [_LEANEST_GATHERING]:
+            yield Pins(**placement | step | pinned, compile=pins.compile)
+
+
+def _gathering_steps(gathers: bool, on_gpu: bool) -> list[dict[str, Any]]:
+    """The ways for stage 3 to spend memory on speed. Each step keeps the ones before it."""
+    steps = [_LEANEST_GATHERING]
+    if gathers:
+        steps.append(steps[-1] | {"prefetch": True})
+    if on_gpu:  # the CPU has no streams
+        steps.append(steps[-1] | {"overlap": True})
+    if gathers:
+        steps += [steps[-1] | {"keep_gathered": share} for share in _KEPT_SHARES]
+    return steps
 
 
 def _micro_batches(job: Job, workers: int, sizes: Sizes, on_gpu: bool, packing: bool) -> list[dict[str, int]]:

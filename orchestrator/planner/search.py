@@ -76,9 +76,14 @@ class Situation:
 
     @cached_property
     def leanest(self) -> list[Plan]:
-        """One plan of each family. No other needs less of either memory than all of these."""
+        """No other plan needs less of either memory than all of these."""
+        by_gathering = sorted(self._leanest_of_family.values(), key=lambda plan: plan.gathering, reverse=True)
+        return sorted({(plan.placement, plan.accumulation > 1): plan for plan in by_gathering}.values(), key=size_of)
+
+    @cached_property
+    def _leanest_of_family(self) -> dict[tuple, Plan]:
         by_size = sorted(self._plans, key=lambda plan: (-plan.recompute, *size_of(plan)), reverse=True)
-        return sorted({_family(plan): plan for plan in by_size}.values(), key=size_of)
+        return {_family(plan): plan for plan in by_size}
 
     @cached_property
     def _plans(self) -> list[Plan]:
@@ -127,11 +132,10 @@ class Situation:
         """`accepts` must take any plan of a family that is leaner than one which it takes."""
         if accepts(self.ladder[0]):
             return self.ladder[0]
-        leanest = {_family(plan): plan for plan in self.leanest}
 
         @cache
         def largest_accepted(family: tuple, recompute: float) -> tuple[int, int]:
-            if not accepts(leanest[family]):
+            if not accepts(self._leanest_of_family[family]):
                 return 0, 0
             line = sorted((p for p in self._plans if p.recompute == recompute and _family(p) == family), key=size_of)
             # From the small end, where the answer mostly is, and whose traces other lines share.

@@ -27,6 +27,8 @@ _GAIN_OF_A_DOUBLING = 1.05
 _SHARE_OF_RATED = 0.6
 _KERNEL_SECONDS = 15e-6
 _HOOK_SECONDS = 200e-6  # ZeRO-3, for each use of a module's weights
+_CALL_SECONDS = 50e-6  # the latency of a collective call that is waited for at once
+_SHARE_HIDDEN = 0.5  # of the transfers that run beside computation
 _ENGINE_SECONDS = 2e-3  # DeepSpeed, for each micro-batch
 _CPU_CORE_FLOPS, _HOST_MEMORY_RATE, _LOOPBACK_RATE, _NVME_RATE = 50e9, 15e9, 1e9, 2e9
 _ETHERNET_RATE, _FABRIC_RATE = 3e9, 50e9  # between nodes of PCIe cards, and of cards with links of their own
@@ -70,29 +72,48 @@ class Speedometer:
         steering += bool(plan.zero) * micro_batches * _ENGINE_SECONDS
         # A GPU computes while Python queues its next kernels, though seldom all of the time.
         hidden = 0.9 * min(computing, steering) if self._on_gpu else 0
-        return float(computing + steering - hidden + self._moving_seconds(plan, micro_batches))
+        busy = computing + steering - hidden
+        if plan.zero == 3:
+            busy += self._stage_3_seconds(plan, micro_batches, uses, computing)
+        return float(busy + self._moving_seconds(plan, micro_batches))
+
+    def _stage_3_seconds(self, plan: Plan, micro_batches: float, uses: float, computing: float) -> float:
+        """What gathering weights and reducing gradients add to the passes."""
+        rates, model = self._rates, self._forecaster.subject.inventory
+        exchanging = (1 - 1 / plan.workers) / rates.peers  # for each byte
+        links = {"none": math.inf, "cpu": rates.host_link, "nvme": _NVME_RATE}
+        fetching = exchanging + 1 / plan.workers / links[plan.offload_parameters]
+        released = 1 - plan.keep_gathered
+        once = plan.keep_gathered * model.weight_bytes * fetching
+        at_each_use = released * model.weight_bytes * 2 * micro_batches * fetching
+        gradients = model.gradient * model.trained_elements * micro_batches
+        reducing = gradients * exchanging
+        if plan.offload_optimizer != "none":  # sums come back to the device to be added to
+            reducing += gradients * (2 - 1 / micro_batches) / plan.workers / rates.host_link
+        waiting = released * uses * _CALL_SECONDS if fetching and not plan.prefetch else 0
+        concurrent = (at_each_use if plan.prefetch else 0) + (reducing if plan.overlap else 0)
+        # On the CPU, the cores that would compute do the copying.
+        hidden = _SHARE_HIDDEN * min(concurrent, computing) if self._on_gpu else 0
+        return once + at_each_use + reducing + waiting - hidden
 
     def _moving_seconds(self, plan: Plan, micro_batches: float) -> float:
-        """Collective calls, offload, and the update itself."""
+        """The update itself, and below stage 3 the collective calls and offload."""
         rates, model = self._rates, self._forecaster.subject.inventory
         gradients, trained = model.gradient * model.trained_elements, model.itemsize * model.trained_elements
         exchanged = (
             2 * gradients,
             2 * gradients + trained,
             2 * gradients * micro_batches + trained,
-            (gradients + 2 * model.weight_bytes) * micro_batches,
+            0,
         )[plan.zero]
         seconds = exchanged * (1 - 1 / plan.workers) / rates.peers
         updated = _UPDATE_TRAFFIC * model.trained_elements / (plan.workers if plan.zero else 1)
         if plan.offload_optimizer == "none":
             seconds += updated / rates.memory
         else:
-            trips = 2 * micro_batches - 1 if plan.zero > 1 else 1  # sums come back to the device to be added to
+            trips = {1: 1, 2: 2 * micro_batches - 1, 3: 0}[plan.zero]  # of the gradients
             seconds += (gradients * trips + trained) / plan.workers / rates.host_link
             seconds += updated / (_NVME_RATE if plan.offload_optimizer == "nvme" else _HOST_MEMORY_RATE)
-        if plan.offload_parameters != "none":
-            link = _NVME_RATE if plan.offload_parameters == "nvme" else rates.host_link
-            seconds += 2 * model.weight_bytes / plan.workers * micro_batches / link
         return seconds
 
     @cached_property

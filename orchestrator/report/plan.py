@@ -33,7 +33,7 @@ def _lines(answer: Answer, ascii_only: bool) -> Iterator[Text]:
     verdict = ("Fits", "bold green") if answer.fits else ("Does not fit", "bold red")
     yield Text.assemble(verdict, printable(f" on {answer.hardware}, in {answer.precision}."))
     yield Text(printable(f"{answer.reason[0].upper()}{answer.reason[1:]}.") + "\n")
-    yield _row("Plan" if answer.fits else "Nearest", plan.describe_with_tokens())
+    yield _row("Plan" if answer.fits else "Nearest", plan.describe())
     yield _row("Model", f"{answer.parameters:,} parameters, of which {answer.trained_parameters:,} train")
     yield _row("Device", f"{format_bytes(memory.device_bytes)} of {format_bytes(memory.device_limit_bytes)}")
     yield _row("", _bar(memory, ascii_only))

@@ -12,8 +12,9 @@ def describe_tuning(tuning: Tuning) -> str:
     rows = [
         [
             "*" if trial.plan == tuning.plan else "",
-            trial.plan.describe().partition(" × ")[0] + f" (≤ {trial.plan.micro_batch_tokens:,} tokens)",
-            trial.plan.accumulation,
+            trial.plan.describe_methods(),
+            trial.plan.micro_batch,
+            f"{trial.plan.micro_batch_tokens:,}",
             "yes" if trial.fits else "no",
             *(size and format_bytes(size) for size in (trial.predicted_memory_bytes, trial.peak_memory_bytes)),
             trial.tokens_per_second and f"{trial.tokens_per_second:,.0f}",
@@ -21,7 +22,7 @@ def describe_tuning(tuning: Tuning) -> str:
         for trial in tuning.trials
     ]
     lines = [
-        _table(["", "Plan", "Accumulation", "Fits", "Predicted", "Measured", "Tokens/s"], rows),
+        _table(["", "Plan", "Examples", "Tokens", "Fits", "Predicted", "Measured", "Tokens/s"], rows),
         f"\nMeasured {len(tuning.trials)} of {tuning.valid_plans} valid plans in {format_seconds(tuning.seconds)}, "
         f"each within {format_bytes(tuning.memory_limit_bytes)}. Model loads: {tuning.model_loads}.",
         *["The time ran out first, so a larger budget may find a faster plan."] * (not tuning.complete),

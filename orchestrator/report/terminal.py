@@ -56,7 +56,7 @@ class Display:
                 self._print(f"Warning: {message}" if warning else message, "yellow" if warning else None)
             case events.Planned():
                 self._recent.clear()
-                self._print(f"Plan: {event.plan.describe_with_tokens()}\n  {event.reason}")
+                self._print(f"Plan: {event.plan.describe()}\n  {event.reason}")
             case events.Evaluated():
                 self._print(_evaluation_line(event))
             case events.StoppedEarly():

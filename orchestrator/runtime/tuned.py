@@ -7,6 +7,7 @@ from orchestrator.spec.events import Listener, Notice, Planned
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
 from orchestrator.spec.units import GIB
+from orchestrator.spec.validity import GATHERING_KEYS
 from orchestrator.storage.location import Location
 from orchestrator.storage.tunings import TuningFile
 
@@ -34,7 +35,9 @@ def tuning_file(job: Job, data: EncodedData, hardware: Hardware, workers: int) -
         for it in hardware.nodes
     )
     limits = job.resources.model_dump(include={"device_memory", "host_memory", "nvme_path"})
-    return TuningFile(tunings_folder(job) / work, key_of(nodes, workers, limits, job.plan))
+    # Stored tunings are named without the keys of gathering, unless those are pinned.
+    pins = job.plan.model_dump(exclude={key for key in GATHERING_KEYS if getattr(job.plan, key) is None})
+    return TuningFile(tunings_folder(job) / work, key_of(nodes, workers, limits, pins))
 
 
 def tuned_plan(file: TuningFile, emit: Listener) -> Planned | None:

@@ -1,6 +1,6 @@
 """How a job is run. Nothing here changes what is learned."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -24,6 +24,12 @@ class Pins(Section):
     """Where optimizer state is kept: `none` (on the device), `cpu` or `nvme`."""
     offload_parameters: Offload | None = None
     """Where weights are kept between uses: `none`, `cpu` or `nvme`. Needs stage 3."""
+    prefetch: bool | None = None
+    """Whether weights are gathered ahead of their use. Needs stage 3."""
+    overlap: bool | None = None
+    """Whether a GPU gathers weights and reduces gradients on streams of their own, while it computes. Needs stage 3."""
+    keep_gathered: Share | None = None
+    """Share of the weights, from 0 to 1, that are gathered once a step and not for each use. Needs stage 3."""
     micro_batch: PositiveInt | None = None
     """At most this many examples in one forward pass."""
     micro_batch_tokens: PositiveInt | None = None
@@ -39,6 +45,11 @@ class Pins(Section):
     """Whether each layer goes through `torch.compile`. Not at stage 3."""
 
 
+def _is_stage_3(plan: dict[str, Any]) -> bool:
+    """A stored plan that does not mention prefetching and overlapping had both at stage 3."""
+    return plan.get("zero") == 3
+
+
 class Plan(Section):
     """Every key of `Pins`, settled, with the number of workers."""
 
@@ -46,6 +57,9 @@ class Plan(Section):
     zero: Stage = 0
     offload_optimizer: Offload = "none"
     offload_parameters: Offload = "none"
+    prefetch: bool = Field(default_factory=_is_stage_3)
+    overlap: bool = Field(default_factory=_is_stage_3)
+    keep_gathered: Share = 0.0
     micro_batch: PositiveInt
     micro_batch_tokens: PositiveInt
     recompute: Share = 0.0
@@ -56,26 +70,46 @@ class Plan(Section):
     """Micro-batches a step, at most. It follows from the other keys and the data."""
 
     @property
-    def sharding(self) -> tuple[Stage, Offload, Offload]:
-        """What cannot change without loading the model anew."""
+    def placement(self) -> tuple[Stage, Offload, Offload]:
+        """Where weights, gradients and optimizer state are kept."""
         return self.zero, self.offload_optimizer, self.offload_parameters
 
     @property
+    def gathering(self) -> tuple[bool, bool, float]:
+        """What stage 3 spends on speed. A plan that has more of any of these needs more memory."""
+        return self.prefetch, self.overlap, self.keep_gathered
+
+    @property
+    def sharding(self) -> tuple[Any, ...]:
+        """What cannot change without loading the model anew."""
+        return *self.placement, *self.gathering
+
+    @property
     def trades_speed_for_memory(self) -> bool:
-        return bool(self.zero or self.recompute)
+        """A plan that keeps all weights gathered and recomputes nothing has memory to spare, sharded or not."""
+        return bool(self.recompute or (self.zero and self.keep_gathered < 1))
 
     def describe(self) -> str:
-        parts = [f"ZeRO-{self.zero}" if self.zero else "no sharding"]
-        if self.offload_optimizer != "none":
-            parts.append(f"optimizer on {self.offload_optimizer}")
-        if self.offload_parameters != "none":
-            parts.append(f"weights on {self.offload_parameters}")
-        if self.recompute:
-            parts.append(f"{self.recompute:.0%} of layers recomputed")
-        parts += ["packed"] * self.packing + ["compiled"] * self.compile
-        workers = f"{self.workers} worker{'s' if self.workers > 1 else ''}"
-        parts.append(f"micro-batch {self.micro_batch} × accumulation {self.accumulation} × {workers}")
-        return ", ".join(parts)
+        """The two limits and the accumulation are bounds, so their product need not be the batch size."""
+        workers = "1 worker" if self.workers == 1 else f"{self.workers} workers"
+        accumulation = "no accumulation" if self.accumulation == 1 else f"accumulation up to {self.accumulation}"
+        return f"{self.describe_methods()}, {workers}, {self.describe_micro_batches()}, {accumulation}"
 
-    def describe_with_tokens(self) -> str:
-        return f"{self.describe()}; up to {self.micro_batch_tokens:,} tokens"
+    def describe_micro_batches(self) -> str:
+        if self.micro_batch == 1:
+            return "micro-batches of 1 example"
+        return f"micro-batches of up to {self.micro_batch} examples and {self.micro_batch_tokens:,} tokens"
+
+    def describe_methods(self) -> str:
+        methods = {
+            f"optimizer on {self.offload_optimizer}": self.offload_optimizer != "none",
+            f"weights on {self.offload_parameters}": self.offload_parameters != "none",
+            "prefetching": self.prefetch,
+            "overlapped": self.overlap,
+            f"{self.keep_gathered:.0%} of weights kept gathered": self.keep_gathered,
+            f"{self.recompute:.0%} of layers recomputed": self.recompute,
+            "packed": self.packing,
+            "compiled": self.compile,
+        }
+        stage = f"ZeRO-{self.zero}" if self.zero else "no sharding"
+        return ", ".join([stage, *(words for words, is_used in methods.items() if is_used)])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Pins, Plan
 
+GATHERING_KEYS = ("prefetch", "overlap", "keep_gathered")
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -26,7 +28,9 @@ class Facts:
 def why_invalid(job: Job, plan: Plan | Pins, facts: Facts = Facts()) -> str | None:
     """The reason and the remedy, or None. Pins are invalid when no choice of the other keys would mend them."""
     offloads = {"offload_optimizer": plan.offload_optimizer, "offload_parameters": plan.offload_parameters}
-    if job.train.optimizer.type == "adafactor" and (plan.zero or set(offloads.values()) - {"none", None}):
+    gathering = [key for key in GATHERING_KEYS if getattr(plan, key)]
+    needs_zero = plan.zero or gathering or set(offloads.values()) - {"none", None}
+    if job.train.optimizer.type == "adafactor" and needs_zero:
         return (
             "Adafactor works on whole matrices, and would become another optimizer on ZeRO's flat shards. "
             "Set plan.zero to 0 without offload, or train.optimizer to adamw."
@@ -37,6 +41,13 @@ def why_invalid(job: Job, plan: Plan | Pins, facts: Facts = Facts()) -> str | No
         needs_stage_3 = where == "nvme" or (where == "cpu" and key == "offload_parameters")
         if needs_stage_3 and plan.zero not in (3, None):
             return f"plan.{key}: {where} works only at ZeRO stage 3, and plan.zero is {plan.zero}. Set it to 3."
+    if gathering and plan.zero not in (3, None):
+        return f"plan.{gathering[0]} works only at ZeRO stage 3, and plan.zero is {plan.zero}. Set it to 3."
+    if plan.keep_gathered and plan.offload_parameters == "nvme":
+        return (
+            "plan.keep_gathered: weights on NVMe pass through a few buffers, and cannot stay gathered. "
+            "Set it to 0, or plan.offload_parameters to cpu."
+        )
     if plan.offload_optimizer == "cpu" and plan.zero == 0:
         return "plan.offload_optimizer: cpu needs ZeRO. Set plan.zero to 1, 2 or 3."
     if plan.offload_optimizer == "cpu" and plan.zero == 2 and job.train.precision in ("bf16", "fp16"):

@@ -39,7 +39,7 @@ def test_the_answer_has_the_fixed_keys_and_tells_what_was_assumed(plan):
     assert answer["estimated_seconds"] == pytest.approx(100 * answer["estimated_step_seconds"])
     assert answer["suggestions"] == []
     for words in (
-        "micro-batch 2 × accumulation 1 × 1 worker",
+        "1 worker, micro-batches of up to 2 examples and 1,024 tokens, no accumulation",
         "activations",
         "Checkpoint",
         "estimate",

@@ -22,6 +22,9 @@ SHARDINGS = {
     "zero3-offload": {"zero": 3, "offload_optimizer": "cpu"},
     "zero3-weights": {"zero": 3, "offload_parameters": "cpu"},
     "zero3-both": {"zero": 3, "offload_optimizer": "cpu", "offload_parameters": "cpu"},
+    "zero3-lean": {"zero": 3, "prefetch": False, "overlap": False},
+    "zero3-half-kept": {"zero": 3, "overlap": False, "keep_gathered": 0.5},
+    "zero3-weights-all-kept": {"zero": 3, "offload_parameters": "cpu", "keep_gathered": 1.0},
 }
 # Steps have 5, 5, 1 and 5 rows: up to five micro-batches, and once fewer rows than workers.
 SPLITS = {
@@ -40,6 +43,7 @@ FP32 = [
     *itertools.product(
         ["llama", "gpt2", "t5"], ADAPTERS, ["fp32"], [2], ["zero0", "zero3"], ["by-tokens-half-recomputed"]
     ),
+    *itertools.product(["gpt2", "t5"], ["full", "ia3"], ["fp32"], [2], ["zero3-half-kept"], ["whole-recomputed"]),
     *itertools.product(
         ["gemma2", "cohere", "granite", "mixtral", "bart"], ["full"], ["fp32"], [2], ["zero3"], ["whole"]
     ),

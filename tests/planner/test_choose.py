@@ -26,7 +26,8 @@ def job_of(tmp_path_factory):
 
 def test_with_room_to_spare_nothing_is_cut_sharded_or_recomputed(job_of):
     planned = choose_plan(job_of(), gpus("H100"), 1, SIZES)
-    assert planned.plan.describe() == "no sharding, micro-batch 4 × accumulation 1 × 1 worker"
+    words = "no sharding, 1 worker, micro-batches of up to 4 examples and 4,096 tokens, no accumulation"
+    assert planned.plan.describe() == words
     assert 14 * 1e9 < planned.predicted_memory_bytes < 40 * GIB
 
 

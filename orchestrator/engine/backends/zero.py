@@ -7,11 +7,12 @@ from datetime import timedelta
 
 import deepspeed
 import torch
+from torch import nn
 
 from orchestrator.engine.backends import zero_internals
 from orchestrator.engine.backends.base import Result, StateSlice
 from orchestrator.engine.backends.nvme import build_nvme_ops, private_swap_folder
-from orchestrator.engine.backends.zero_config import Buffers, deepspeed_config
+from orchestrator.engine.backends.zero_config import Buffers, deepspeed_config, kept_gathered
 from orchestrator.engine.optimizer import AdamW, build_optimizer, set_learning_rate
 from orchestrator.engine.ranks import Ranks
 from orchestrator.models.loading import DTYPES, Blueprint
@@ -36,8 +37,14 @@ class ZeroBackend:
         self.network = blueprint.load(ranks.device, shard)
         self.optimizer = build_optimizer(job.train, self.network.trainable(), adamw)
         self._engine = zero_internals.Engine(self.network, self.optimizer, config)
+        self._kept: list[nn.Parameter] = []
+        if plan.keep_gathered:
+            weights = list(self.network.parameters())
+            sizes = [zero_internals.whole_bytes(weight) for weight in weights]
+            self._kept = [weights[position] for position in kept_gathered(sizes, plan.keep_gathered)]
 
     def run(self, compute: Callable[[Network], Result]) -> Result:
+        zero_internals.gather_until_the_step(self._kept)
         result = self._engine(compute=compute)
         if self._stage == 3 and not torch.is_grad_enabled():
             # It has fetched weights for a backward pass that will not come.

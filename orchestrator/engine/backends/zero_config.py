@@ -1,5 +1,6 @@
 """DeepSpeed's settings for a plan. Every default that would change memory or the result is set here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,20 @@ class Buffers:
         return cls(min(bucket, trainable), bucket, min(bucket // 64, 100_000), bucket, max(sizes))
 
 
+def kept_gathered(sizes: Sequence[int], share: float) -> list[int]:
+    """The positions, among weights of these sizes in bytes, of those that stay gathered through a step.
+
+    The largest come first: gathering those for each use takes the most memory beside the weight itself.
+    """
+    kept, room = [], share * sum(sizes)
+    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+        room -= sizes[position]
+        if room < 0:
+            break
+        kept.append(position)
+    return kept
+
+
 def deepspeed_config(
     train: TrainSpec, plan: Plan, buffers: Buffers, swap_path: str | None, gpu: bool
 ) -> dict[str, Any]:
@@ -41,11 +56,11 @@ def deepspeed_config(
         "stage": plan.zero,
         "reduce_bucket_size": buffers.reduce,
         "allgather_bucket_size": 2 * buffers.prefetch,  # it must be even
-        "overlap_comm": gpu and plan.zero == 3,
+        "overlap_comm": plan.overlap,
     }
     if plan.zero == 3:
         zero |= {
-            "stage3_prefetch_bucket_size": buffers.prefetch,
+            "stage3_prefetch_bucket_size": buffers.prefetch if plan.prefetch else 0,
             "stage3_max_live_parameters": 2 * buffers.prefetch,
             "stage3_max_reuse_distance": buffers.prefetch,
             "stage3_param_persistence_threshold": buffers.persistent,

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +12,7 @@ import deepspeed.runtime.zero.muon.muon_optimizer
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.engine import ZERO_OPTIMIZATION, DeepSpeedEngine
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import groups
 from torch import nn
 
@@ -43,6 +44,22 @@ def parameter_sharder(config: dict[str, Any], dtype: torch.dtype) -> Callable[[n
     """Shards single parameters for stage 3. The public way needs a constructor that has all values at hand."""
     init = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
     return lambda parameter: init._convert_to_zero_parameters([parameter])
+
+
+def whole_bytes(weight: Any) -> int:
+    return weight.ds_numel * weight.element_size()
+
+
+def gather_until_the_step(weights: Sequence[Any]) -> None:
+    """Stage 3 then releases them only when it releases all weights, as it does before the update.
+
+    Its own settings for keeping weights hold only once it has seen two equal passes, so a rehearsal would not meet
+    the memory that they take. Gathered here, they also leave its whole budget for prefetching to the other weights.
+    """
+    for weight in weights:
+        weight.is_external_param = True
+        if weight.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+            weight.all_gather_coalesced([weight]).wait()  # one by one, so that none is copied out of a shared block
 
 
 def restore_linear() -> None:

@@ -123,6 +123,10 @@ class Sharding(ABC):
     def update(self) -> Usage:
         """On the device during the optimizer's step, beyond what is resident."""
 
+    def side_streams(self, timeline: Timeline) -> int:
+        """The bytes that a GPU reserves for work on other streams, which activations can never reuse."""
+        return 0
+
     def setup(self) -> Usage:
         """All that is on the device while the backend takes over the loaded weights."""
         return Usage(weights=self.resident().weights)

@@ -1,11 +1,10 @@
 """Which weights ZeRO-3 holds whole at each moment. See DeepSpeed's `partitioned_param_coordinator.py`."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from orchestrator.engine.backends.zero_config import Buffers
-from orchestrator.planner.tracing.timeline import Timeline
+from orchestrator.planner.tracing.timeline import Timeline, Weight
 
 _USES = ("use", "recompute")
 
@@ -26,10 +25,10 @@ class _Request(NamedTuple):
 
 
 def gathered_elements(
-    timeline: Timeline, buffers: Buffers, from_peers: bool, on_gpu: bool
+    timeline: Timeline, is_always_whole: Callable[[Weight], bool], bucket: int, from_peers: bool, on_gpu: bool
 ) -> Iterator[tuple[int, int]]:
-    """For each stretch: those held during it, and at its opening."""
-    held = _prefetching(list(_uses(timeline, buffers.persistent)), buffers.prefetch, from_peers, on_gpu)
+    """For each stretch: those held during it, and at its opening. `bucket` is 0 where nothing is prefetched."""
+    held = _prefetching(list(_uses(timeline, is_always_whole)), bucket, from_peers, on_gpu)
     settled = 0
     for stretch in timeline:
         if stretch.opening in _USES:
@@ -39,7 +38,7 @@ def gathered_elements(
             yield settled, settled
 
 
-def _uses(timeline: Timeline, persistent: int) -> Iterator[_Use]:
+def _uses(timeline: Timeline, is_always_whole: Callable[[Weight], bool]) -> Iterator[_Use]:
     """Frozen weights that were gathered for a recomputation stay until the backward pass has used them."""
     staying: dict[int, int] = {}
     previous = None
@@ -48,7 +47,7 @@ def _uses(timeline: Timeline, persistent: int) -> Iterator[_Use]:
             staying.clear()
         elif stretch.opening in _USES:
             weights = stretch.weights
-            elements = sum(weight.elements for weight in weights if weight.elements > persistent)
+            elements = sum(weight.elements for weight in weights if not is_always_whole(weight))
             is_there = staying.pop(id(weights), None) is not None or weights is previous
             yield _Use(0 if is_there else elements, elements + sum(staying.values()))
             if stretch.opening == "recompute" and not any(weight.trains for weight in weights):

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import repeat
 
-from orchestrator.engine.backends.zero_config import NVME_WEIGHT_BUFFERS
+from orchestrator.engine.backends.zero_config import NVME_WEIGHT_BUFFERS, kept_gathered
 from orchestrator.planner.sharding.base import DOUBLE, Beside, Sharding, Usage, buckets
 from orchestrator.planner.sharding.gathering import gathered_elements
 from orchestrator.planner.tracing.timeline import Timeline, Weight
 
 _NVME_STATE_BUFFERS = 4  # DeepSpeed's default; each holds one sub-group
+_QUEUED_REDUCTIONS = 2  # DeepSpeed lets the backward pass run so many buckets ahead of their reduction
 
 
 class Stage3(Sharding):
@@ -40,16 +42,32 @@ class Stage3(Sharding):
         )
 
     def beside(self, timeline: Timeline, accumulating: bool) -> Iterator[Beside]:
+        kept = sum(self._kept_sizes)
+        for gathered, reducing in zip(self._gathered(timeline), self._reduced(timeline), strict=True):
+            yield Beside(0, kept + gathered[0] + reducing[0], kept + gathered[1] + reducing[1])
+
+    def side_streams(self, timeline: Timeline) -> int:
+        """Each stream has a pool of its own. A block that two streams use is free only when both have passed it."""
+        if not (self.plan.overlap and self.on_gpu):
+            return 0
+        gathering = max(map(max, self._gathered(timeline))) + self.itemsize * self._prefetch_bucket
+        reducing = max(map(max, self._reduced(timeline)))
+        return gathering + reducing + _QUEUED_REDUCTIONS * self.itemsize * self.inventory.buffers.reduce
+
+    def _gathered(self, timeline: Timeline) -> Iterator[tuple[int, int]]:
+        """Bytes of the weights that are gathered for single uses: during each stretch, and at its opening."""
+        if not self._gathers:
+            return repeat((0, 0), len(timeline))
+        from_peers = self.plan.workers > 1
+        elements = gathered_elements(timeline, self._is_always_whole, self._prefetch_bucket, from_peers, self.on_gpu)
+        return ((self.itemsize * during, self.itemsize * opening) for during, opening in elements)
+
+    def _reduced(self, timeline: Timeline) -> Iterator[tuple[int, int]]:
+        """Bytes of whole gradients outside the bucket: during each stretch, and at its opening."""
         capacity = self.inventory.buffers.reduce
-        gathered = (
-            gathered_elements(timeline, self.inventory.buffers, self.plan.workers > 1, self.on_gpu)
-            if self._gathers
-            else [(0, 0)] * len(timeline)
-        )
-        for (arrived, reduced, waiting), (during, opening) in zip(buckets(timeline, capacity), gathered, strict=True):
+        for arrived, reduced, waiting in buckets(timeline, capacity):
             alone = waiting if waiting > capacity else 0
-            reducing = self._reducing(reduced, alone=reduced > capacity)
-            yield Beside(0, self.itemsize * (during + alone), self.itemsize * (opening + arrived) + reducing)
+            yield self.itemsize * alone, self.itemsize * arrived + self._reducing(reduced, alone=reduced > capacity)
 
     def update(self) -> Usage:
         if self.plan.offload_optimizer != "none":
@@ -70,6 +88,26 @@ class Stage3(Sharding):
     @property
     def _gathers(self) -> bool:
         return self.plan.workers > 1 or self._weights_leave
+
+    @property
+    def _prefetch_bucket(self) -> int:
+        return self.inventory.buffers.prefetch if self.plan.prefetch else 0
+
+    @cached_property
+    def _kept_sizes(self) -> list[int]:
+        """The bytes of each weight that stays gathered through the passes of a step, largest first."""
+        sizes = [weight.nbytes for weight in self.inventory.weights]
+        kept = kept_gathered(sizes, self.plan.keep_gathered) if self._gathers else []
+        return [sizes[position] for position in kept]
+
+    @cached_property
+    def _largest_released(self) -> int:
+        sizes = sorted((weight.nbytes for weight in self.inventory.weights), reverse=True)
+        return max(sizes[len(self._kept_sizes) :], default=0)
+
+    def _is_always_whole(self, weight: Weight) -> bool:
+        """Where only some weights of one size are kept, each of them counts as if it were not."""
+        return weight.elements <= self.inventory.buffers.persistent or weight.nbytes > self._largest_released
 
     def _part(self, elements: int) -> int:
         return math.ceil(elements / self.plan.workers)
