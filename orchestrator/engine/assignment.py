@@ -1,6 +1,6 @@
 """What the workers of one attempt are told to do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.data.examples import EncodedData
 from orchestrator.spec.job import Job
@@ -25,8 +25,10 @@ class Assignment:
     data: EncodedData
     resume_from: Checkpoint | None = None
     evaluate_first: bool = True
-    earlier_costs: tuple[float, ...] = ()
-    """Of the evaluations so far, by the job's goal."""
+    earlier_costs: dict[int, float] = field(default_factory=dict)
+    """The cost, by the job's goal, of each step that has been evaluated on this evaluation data."""
+    earlier_best: Checkpoint | None = None
+    """The best checkpoint of earlier attempts, if it may become the model or has yet to be evaluated on this data."""
     reference_key: str | None = None
     """Names the weights that training starts from, so that DPO's reference can be kept in the cache."""
     trial: TrialRules | None = None

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,7 +22,7 @@ from orchestrator.models.tensor_files import LazyTensor, TensorFile, safetensors
 from orchestrator.models.weight_files import Reader
 from orchestrator.spec.errors import JobError, RunError
 from orchestrator.spec.events import Listener, Progress, ShareWritten, StateFile
-from orchestrator.storage.checkpoints import Checkpoint, Checkpoints, sha256_of
+from orchestrator.storage.checkpoints import Checkpoint, Checkpoints, Manifest, sha256_of
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import describe, patiently
 
@@ -37,9 +38,9 @@ class ShareWriter:
     def __init__(self, checkpoints: Checkpoints, ranks: Ranks, emit: Listener) -> None:
         self._checkpoints, self._ranks, self._emit = checkpoints, ranks, emit
         self._background = ThreadPoolExecutor(1)
-        self._previous: Future[None] = self._background.submit(lambda: None)  # starts the thread before a memory cap
+        self._previous: Future[Any] = self._background.submit(lambda: None)  # starts the thread before a memory cap
 
-    def write(self, backend: Backend, progress: Progress) -> None:
+    def write(self, backend: Backend, progress: Progress) -> Future[ShareWritten]:
         started = time.perf_counter()
         self._previous.result()
         folder = self._checkpoints.folder(progress.step)
@@ -58,6 +59,15 @@ class ShareWriter:
             error=error,
         )
         self._previous = self._background.submit(self._finish, share, files, spool, folder)
+        return self._previous
+
+    def checkpoint_of(self, writing: Future[ShareWritten]) -> Checkpoint | None:
+        """Waits for every rank's share, so all ranks call it. Gives None if one of them could not be written."""
+        shares = self._ranks.gather_objects(writing.result())
+        if any(share.error for share in shares):
+            return None
+        manifest = Manifest(progress=shares[0].progress, files=[file for share in shares for file in share.files])
+        return Checkpoint(self._checkpoints.folder(manifest.progress.step), manifest)
 
     def close(self) -> None:
         self._background.shutdown()
@@ -75,7 +85,7 @@ class ShareWriter:
                 file.writelines(safetensors_blocks(tensors))
         return files
 
-    def _finish(self, share: ShareWritten, files: dict[str, Extents], spool: Path, folder: Location) -> None:
+    def _finish(self, share: ShareWritten, files: dict[str, Extents], spool: Path, folder: Location) -> ShareWritten:
         outcome: dict[str, object]
         try:
             outcome = {"files": [_store(spool / name, slices, folder) for name, slices in files.items()]}
@@ -83,7 +93,8 @@ class ShareWriter:
             outcome = {"error": describe(failure)}
         if not folder.is_local:
             shutil.rmtree(spool, ignore_errors=True)
-        self._emit(share.model_copy(update=outcome))
+        self._emit(written := share.model_copy(update=outcome))
+        return written
 
 
 def _store(path: Path, slices: Extents, folder: Location) -> StateFile:

@@ -1,10 +1,10 @@
 """One evaluation: the loss as streamed sums, the task's scores, sample answers and the user's metrics."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +15,11 @@ from orchestrator.engine.generation import MOST_NEW_TOKENS, written
 from orchestrator.engine.step import Learner
 from orchestrator.models.network import Network
 from orchestrator.spec.errors import JobError
-from orchestrator.spec.events import Evaluated, Listener, Notice, Phase, Sample
+from orchestrator.spec.events import Evaluated, Listener, Moment, Notice, Phase, Sample
 from orchestrator.spec.extensions import describe_fault, load_extensions
 from orchestrator.spec.job import Job
 from orchestrator.tasks.base import Labelling
 from orchestrator.tasks.companions import answer_text
-
-Moment = Literal["before", "during", "after"]
 
 
 @contextmanager
@@ -33,25 +31,42 @@ def evaluating(network: Network) -> Iterator[None]:
 
 
 class Assessment(NamedTuple):
-    loss: float
+    """What the model does on some of the examples of one set."""
+
+    indices: np.ndarray
+    loss_sum: float
     weight: int
-    outcomes: np.ndarray
-    """A row for each example, in their order; none if the task has no outcomes."""
+    outcomes: dict[int, np.ndarray]
+    """The outcome of each example by its index, if the task has outcomes."""
 
 
-def assess(learner: Learner, examples: Examples) -> Assessment:
+def assess(learner: Learner, examples: Examples, indices: np.ndarray) -> Assessment:
+    if not len(indices):
+        return Assessment(indices, 0.0, 0, {})
     own_loss, own_outcomes = 0.0, []
-    for indices, (loss, outcomes) in learner.results(learner.task.assess, range(len(examples)), examples):
+    for batch_indices, (loss, outcomes) in learner.results(learner.task.assess, indices.tolist(), examples):
         own_loss += loss.item()
         if outcomes is not None:
-            own_outcomes.append((indices, outcomes.cpu().numpy()))
+            own_outcomes.append((batch_indices, outcomes.cpu().numpy()))
     shares = learner.ranks.gather_objects((own_loss, own_outcomes))
-    parts = [part for _, share in shares for part in share]
-    in_order = np.empty((len(examples), parts[0][1].shape[1]) if parts else (0, 0))
-    for indices, rows in parts:
-        in_order[indices] = rows
-    weight = learner.task.weight(examples.sizes, range(len(examples)))
-    return Assessment(sum(loss for loss, _ in shares) / weight, weight, in_order)
+    by_index = {index: row for _, share in shares for part in share for index, row in zip(*part, strict=True)}
+    weight = learner.task.weight(examples.sizes, indices.tolist())
+    return Assessment(indices, sum(loss for loss, _ in shares), weight, by_index)
+
+
+def _mean_loss(parts: Collection[Assessment]) -> float:
+    return sum(part.loss_sum for part in parts) / sum(part.weight for part in parts)
+
+
+def _outcomes(parts: Collection[Assessment]) -> np.ndarray:
+    """Stacks them into an array of shape (examples, numbers of an outcome)."""
+    return np.array([row for part in parts for row in part.outcomes.values()], dtype=np.float64)
+
+
+class Answer(NamedTuple):
+    set_name: str
+    example: int
+    sample: Sample
 
 
 @dataclass(frozen=True)
@@ -62,39 +77,64 @@ class Examiner:
     stops: Collection[int]
     emit: Listener
 
-    def evaluate(self, sets: Mapping[str, Examples], step: int, moment: Moment) -> Evaluated:
-        """Every rank gets the same result."""
+    def evaluate(
+        self, sets: Mapping[str, Examples], step: int, moment: Moment, also_trained: Mapping[str, Sequence[int]]
+    ) -> Evaluated:
+        """Every rank gets the same result. `also_trained` has, for a set, its examples that the run trains on too."""
         task, count = self.learner.task, self.job.output.eval_generate
         self.emit(Phase(title="Evaluating"))
+        seen, unseen = {}, {}
         with evaluating(self.learner.backend.network):
-            results = {name: assess(self.learner, examples) for name, examples in sets.items()}
+            for name, examples in sets.items():
+                is_seen = np.isin(np.arange(len(examples)), also_trained.get(name, ()))
+                seen[name] = assess(self.learner, examples, np.flatnonzero(is_seen))
+                unseen[name] = assess(self.learner, examples, np.flatnonzero(~is_seen))
             if isinstance(task, Labelling):
-                answers = self._labelled(task, sets, results)
-                scores = {}
+                answers = self._labelled(
+                    task, sets, {name: seen[name].outcomes | unseen[name].outcomes for name in sets}
+                )
             else:
-                answers = self._written(next(iter(sets.values())), count) if count else []
-                matches = [sample.answer.strip() == sample.expected.strip() for sample in answers]
-                scores = {"exact_match": float(np.mean(matches))} if answers else {}
-        losses, weights, outcomes = zip(*results.values(), strict=True)
-        scores |= task.scores(np.concatenate(outcomes)) | self._users_scores(answers, must_work=moment == "before")
-        each = {name: _numbers(task.scores(result.outcomes)) for name, result in results.items()}
+                answers = self._written(*next(iter(sets.items())), count) if count else []
+        parts = {name: (seen[name], unseen[name]) for name in sets}
+        scores = self._scores([*seen.values(), *unseen.values()], answers, must_work=moment == "before")
+        of_each_set = {name: _numbers(task.scores(_outcomes(parts[name]))) for name in sets}
+        if len(sets) > 1 and any(of_each_set.values()):
+            scores["set_scores"] = of_each_set
+        if any(len(part.indices) for part in seen.values()):
+            scores["overlap"] = self._overlap(seen, unseen, answers)
         return Evaluated(
             step=step,
             moment=moment,
-            loss=float(np.average(losses, weights=weights)),
-            sets=dict(zip(sets, losses, strict=True)),
-            samples=answers[:count],
-            **scores | ({"set_scores": each} if len(sets) > 1 and any(each.values()) else {}),
+            sets={name: _mean_loss(parts[name]) for name in sets},
+            samples=[answer.sample for answer in answers[:count]],
+            **scores,
         )
 
-    def _written(self, examples: Examples, count: int) -> list[Sample]:
+    def _scores(self, parts: Collection[Assessment], answers: list[Answer], must_work: bool) -> dict[str, Any]:
+        samples = [answer.sample for answer in answers]
+        scores = {"loss": _mean_loss(parts)}
+        if samples and not isinstance(self.learner.task, Labelling):
+            scores["exact_match"] = float(np.mean([it.answer.strip() == it.expected.strip() for it in samples]))
+        return scores | self.learner.task.scores(_outcomes(parts)) | self._users_scores(samples, must_work)
+
+    def _overlap(
+        self, seen: dict[str, Assessment], unseen: dict[str, Assessment], answers: list[Answer]
+    ) -> dict[str, Any]:
+        """Counts the examples that are trained on too, and gives the scores of the others, if there are any."""
+        trained, others = (sum(len(part.indices) for part in parts.values()) for parts in (seen, unseen))
+        indices = {name: set(part.indices.tolist()) for name, part in unseen.items()}
+        new_answers = [answer for answer in answers if answer.example in indices[answer.set_name]]
+        scores = _numbers(self._scores(unseen.values(), new_answers, must_work=False)) if others else {}
+        return {"trained_on": trained, "examples": trained + others, "scores_without": scores}
+
+    def _written(self, set_name: str, examples: Examples, count: int) -> list[Answer]:
         self.emit(Phase(title="Writing sample answers"))
         pairs = [self.learner.task.prompt_and_answer(examples[index]) for index in range(min(count, len(examples)))]
         prompts = {index: prompt for index, (prompt, _) in enumerate(pairs)}
         new_tokens = min(MOST_NEW_TOKENS, 2 * max(len(answer) for _, answer in pairs))
         own = dict(written(self.learner, examples, prompts, new_tokens, self.stops))
         answers = {index: tokens for share in self.learner.ranks.gather_objects(own) for index, tokens in share.items()}
-        return [
+        samples = [
             Sample(
                 prompt=self._text(prompt),
                 expected=answer_text(self.tokenizer, expected, self.stops),
@@ -102,8 +142,11 @@ class Examiner:
             )
             for index, (prompt, expected) in enumerate(pairs)
         ]
+        return [Answer(set_name, index, sample) for index, sample in enumerate(samples)]
 
-    def _labelled(self, task: Labelling, sets: Mapping[str, Examples], results: dict[str, Assessment]) -> list[Sample]:
+    def _labelled(
+        self, task: Labelling, sets: Mapping[str, Examples], outcomes: dict[str, dict[int, np.ndarray]]
+    ) -> list[Answer]:
         """All rows where the user has metrics, and otherwise only those that are shown."""
         most = None if load_extensions(self.job.imports).metrics else self.job.output.eval_generate
 
@@ -113,9 +156,9 @@ class Examiner:
             return Sample(prompt=self._text(given), expected=expected, answer=answer)
 
         return [
-            sample(examples[index], *outcome)
+            Answer(name, index, sample(examples[index], *outcomes[name][index].astype(int)))
             for name, examples in sets.items()
-            for index, outcome in enumerate(results[name].outcomes[:most].astype(int))
+            for index in range(len(examples))[:most]
         ]
 
     def _users_scores(self, answers: list[Sample], must_work: bool) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -12,7 +13,7 @@ from orchestrator.data.examples import Examples
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.checkpointing import ShareWriter, restore
 from orchestrator.engine.compiling import compile_layers
-from orchestrator.engine.evaluation import Examiner, Moment
+from orchestrator.engine.evaluation import Examiner
 from orchestrator.engine.memory import MemoryMeter
 from orchestrator.engine.optimizer import count_step, fresh_progress, learning_rate
 from orchestrator.engine.profiling import profiling
@@ -20,14 +21,27 @@ from orchestrator.engine.references import add_references
 from orchestrator.engine.rehearsal import rehearse
 from orchestrator.engine.step import Learner, Part
 from orchestrator.spec.errors import RunError
-from orchestrator.spec.events import Evaluated, Listener, Phase, Stepped, StoppedEarly
+from orchestrator.spec.events import (
+    Evaluated,
+    Listener,
+    Moment,
+    Notice,
+    Phase,
+    Progress,
+    ShareWritten,
+    Stepped,
+    StopFailed,
+    StoppedEarly,
+)
 from orchestrator.spec.goals import goal_of
-from orchestrator.spec.scores import evaluations_since_best
+from orchestrator.spec.scores import by_merit, evaluations_since_best
 from orchestrator.spec.units import parse_seconds
+from orchestrator.storage.checkpoints import Checkpoint
 from orchestrator.storage.location import Location
 from orchestrator.storage.run_folder import RunFolder
 
 MOST_SKIPS_IN_A_ROW = 10
+_PAUSE_AFTER_FAILED_STOP = 10  # times as long as the try took, so that trying again slows training by a tenth at most
 
 
 @dataclass(frozen=True)
@@ -48,10 +62,12 @@ class Loop:
         self._eval_sets = {name: Examples(encoded.shards) for name, encoded in assignment.data.evals.items()}
         self._steps = self._job.train.total_steps(len(self._examples))
         self._progress = fresh_progress(self._job.train)
-        self._goal, self._costs = goal_of(self._job), list(assignment.earlier_costs)
+        self._goal, self._costs = goal_of(self._job), dict(assignment.earlier_costs)
         self._prepared = lru_cache(maxsize=1)(self._parts_of)
         self._latest: Evaluated | None = None
-        self._checkpointed_at = time.monotonic()
+        self._checkpointed_at = self._may_stop_at = time.monotonic()
+        self._best_shares: list[Future[ShareWritten]] = []
+        """This rank's share of each checkpoint that was the best in its time, oldest first."""
 
     def run(self) -> bool:
         """False if it stopped, on request, before the last step."""
@@ -64,7 +80,9 @@ class Loop:
                 return False
         if self._progress.step < self._steps:
             self._around.emit(StoppedEarly(step=self._progress.step))
-        self._evaluate("after")
+        self._evaluate("after", self._progress.step)
+        if self._job.train.early_stopping and evaluations_since_best(self._costs):
+            self._go_back_to_best()
         return True
 
     def _train(self, after_step: Callable[[], None]) -> bool:
@@ -72,15 +90,46 @@ class Loop:
             self._train_step()
             after_step()
             last = self._progress.step == self._steps
-            best = not last and self._is_due(self._job.output.eval_every) and self._evaluate("during")
+            evaluates = not last and self._is_due(self._job.output.eval_every)
+            best = evaluates and self._evaluate("during", self._progress.step)
             last = last or self._has_stalled()
-            stop, due = self._agree(self._around.stop_requested(), self._is_due(self._job.output.checkpoint_every))
-            if last or best or stop or due:
-                self._around.writer.write(self._learner.backend, self._progress)
-                self._checkpointed_at = time.monotonic()
-            if stop and not last:
+            wants_to_stop = self._around.stop_requested() and time.monotonic() >= self._may_stop_at
+            stop, due = self._agree(wants_to_stop, self._is_due(self._job.output.checkpoint_every))
+            if (last or best or stop or due) and self._checkpoint(is_best=best, to_stop=stop and not last):
                 return False
         return True
+
+    def _checkpoint(self, is_best: bool, to_stop: bool) -> bool:
+        """Writes a checkpoint, and tells whether to stop. Without the checkpoint a stop would lose steps."""
+        started, writer = time.monotonic(), self._around.writer
+        share = writer.write(self._learner.backend, self._progress)
+        self._checkpointed_at = time.monotonic()
+        if is_best:
+            self._best_shares.append(share)
+        if not to_stop:
+            return False
+        if writer.checkpoint_of(share):
+            return True
+        self._may_stop_at = time.monotonic() + _PAUSE_AFTER_FAILED_STOP * (time.monotonic() - started)
+        self._around.emit(StopFailed(step=self._progress.step))
+        return False
+
+    def _go_back_to_best(self) -> None:
+        """Loads the best weights that are in storage, unless the last ones are better than those."""
+        written = filter(None, map(self._around.writer.checkpoint_of, reversed(self._best_shares)))
+        checkpoint, ranking = next(written, self._assignment.earlier_best), by_merit(self._costs)
+        step = self._progress.step
+        if checkpoint and ranking.index(checkpoint.step) < ranking.index(step):
+            step = checkpoint.step
+            self._restore(checkpoint)
+            self._evaluate("best", step)
+        if step != ranking[0]:
+            message = f"The best step, {ranking[0]}, has no checkpoint, so the model gets the weights of step {step}."
+            self._around.emit(Notice(message=message, warning=True))
+
+    def _restore(self, checkpoint: Checkpoint) -> Progress:
+        self._around.emit(Phase(title=f"Reading the checkpoint of step {checkpoint.step}"))
+        return restore(self._learner.backend, checkpoint)
 
     def _prepare(self) -> None:
         emit = self._around.emit
@@ -90,14 +139,17 @@ class Loop:
         rehearse(self._job, self._learner, self._examples, emit)
         if self._job.task.type == "dpo":
             self._add_references()
+        best = self._assignment.earlier_best
+        if best and self._eval_sets and best.step not in self._costs:  # the evaluation data has changed since
+            self._restore(best)
+            self._evaluate("during", best.step)
         if checkpoint := self._assignment.resume_from:
-            emit(Phase(title=f"Reading the checkpoint of step {checkpoint.step}"))
-            restored = restore(self._learner.backend, checkpoint)
+            restored = self._restore(checkpoint)
             if self._job.train.precision != "fp16" or restored.loss_scale == 1:  # it may come from another run
                 restored.loss_scale, restored.steady_steps = self._progress.loss_scale, 0
             self._progress = restored
         if self._assignment.evaluate_first:
-            self._evaluate("before")
+            self._evaluate("before", self._progress.step)
         self._checkpointed_at = time.monotonic()
 
     def _add_references(self) -> None:
@@ -135,15 +187,16 @@ class Loop:
     def _parts_of(self, step: int) -> list[Part]:
         return self._learner.prepare(step_batch(self._job.train, len(self._examples), step), self._examples)
 
-    def _evaluate(self, moment: Moment) -> bool:
-        """Whether training has never been better."""
+    def _evaluate(self, moment: Moment, step: int) -> bool:
+        """Evaluates the loaded weights, which are those of `step`. Tells whether training has never been better."""
         if not self._eval_sets:
             return False
-        if not (self._latest and self._latest.step == self._progress.step):
-            self._latest = self._around.examiner.evaluate(self._eval_sets, self._progress.step, moment)
+        if not (self._latest and self._latest.step == step):
+            also_trained = self._assignment.data.also_trained
+            self._latest = self._around.examiner.evaluate(self._eval_sets, step, moment, also_trained)
         self._around.emit(self._latest.model_copy(update={"moment": moment}))
-        if moment != "before":
-            self._costs.append(self._goal.cost(self._latest))
+        if moment in ("during", "after"):
+            self._costs[step] = self._goal.cost(self._latest)
         return not evaluations_since_best(self._costs)
 
     def _has_stalled(self) -> bool:

@@ -23,10 +23,38 @@ def describe_scores(evaluation: Mapping[str, Any]) -> str:
     return "".join(f", {name} {figure(value)}" for name, value in scores_in(evaluation).items())
 
 
+def describe_overlap(evaluation: Mapping[str, Any]) -> str | None:
+    """Says how many of its examples were trained on, and what the others score."""
+    if not (overlap := evaluation.get("overlap")):
+        return None
+    if not (scores := overlap["scores_without"]):
+        return "All evaluation examples are also trained on, so these scores say nothing about new data."
+    counts = f"{overlap['trained_on']:,} of the {overlap['examples']:,}"
+    figures = ", ".join(f"{name} {figure(value)}" for name, value in scores.items())
+    return f"{counts} evaluation examples are also trained on. Without them: {figures}"
+
+
+def before_and_after(summary: Mapping[str, Any]) -> dict[str, str]:
+    """Gives each score of a run as it was before training and as it is now, if both were taken on the same data."""
+    evaluations = [each for each in (summary["eval_before"], summary["eval"]) if each and "earlier_data" not in each]
+    if not evaluations:
+        return {}
+    overlap, shown = evaluations[-1].get("overlap"), {}
+    for name in ("loss", *scores_in(evaluations[-1])):
+        shown[name] = " → ".join(figure(each[name]) for each in evaluations if name in each)
+        if overlap and name in overlap["scores_without"]:
+            shown[name] += f" ({figure(overlap['scores_without'][name])} without the rows that are trained on)"
+        elif overlap and not overlap["scores_without"]:
+            shown[name] += " (on rows that are all trained on)"
+    return shown
+
+
 def describe_evaluation(evaluation: Mapping[str, Any]) -> str:
     lines = [f"At step {evaluation['step']}: loss {figure(evaluation['loss'])}{describe_scores(evaluation)}"]
     for name, loss in evaluation["sets"].items() if len(evaluation["sets"]) > 1 else ():
         lines.append(f"  {name}: loss {figure(loss)}{describe_scores(evaluation.get('set_scores', {}).get(name, {}))}")
+    if overlap := describe_overlap(evaluation):
+        lines.append(overlap)
     return printable_lines("\n".join([*lines, *class_lines(evaluation)]))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.data.rows import printable_lines
-from orchestrator.report.scores import class_lines, figure, scores_in
+from orchestrator.report.scores import before_and_after, class_lines
 from orchestrator.report.terminal import describe_recovery
 from orchestrator.runtime.submit.submission import Submission
 from orchestrator.spec.events import Recovered
@@ -24,13 +24,15 @@ def describe_run(run: Run, *, watched: bool = False) -> str:
     summary = run.summary
     recoveries = (describe_recovery(Recovered(**recovery)) for recovery in summary["recoveries"])
     lines = [*_sample_lines(summary), *_figure_lines(summary)] if watched else [*_figure_lines(summary), *recoveries]
+    lines += _finding_lines(summary, watched)
     if summary["status"] == "finished":
         lines += [*class_lines(summary["eval"] or {})] * watched
         lines.append(f"Model: {run.model_path}")
         if (page := Location(run.path) / REPORT_FILE).is_file():
             lines.append(f"Report: {page}")
-        if summary["best_step"] not in (None, summary["steps"]):
-            lines.append(f"Step {summary['best_step']} was better than the last. Export it with --checkpoint best.")
+        best = summary["best_step"]
+        if best != (summary["model_step"] or summary["steps"]) and best in run.checkpoints:
+            lines.append(f"Step {best} was better than the last. Export it with --checkpoint best.")
     elif summary["status"] != "running":
         kept = f"the checkpoint of step {run.checkpoints[-1]}" if run.checkpoints else "the start"
         lines.append(f"Running the job again resumes from {kept}.")
@@ -43,6 +45,15 @@ def describe_submission(submission: Submission) -> str:
     lines += [f"Cause: {summary['error']}"] * bool(summary["error"])
     lines += [f"  | {line}" for line in submission.log.splitlines()[-_LAST_LINES:]]
     return printable_lines("\n".join(lines))
+
+
+def _finding_lines(summary: dict[str, Any], watched: bool) -> Iterator[str]:
+    """Warnings are repeated beside the scores, as those from the start have long scrolled away."""
+    for notice in (summary["findings"] or {}).get("notices", []):
+        if notice["warning"]:
+            yield f"Warning: {notice['message']}"
+        elif not watched:
+            yield f"Note: {notice['message']}"
 
 
 def _sample_lines(summary: dict[str, Any]) -> Iterator[str]:
@@ -67,9 +78,10 @@ def _figure_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"{summary['status'].capitalize()}: {summary['steps']} of {summary['total_steps']} steps{skipped}{early}"
     if summary["status"] == "failed":
         yield f"Cause: {summary['error']}"
-    if evaluations := [each for each in (summary["eval_before"], summary["eval"]) if each]:
-        for name in ("loss", *scores_in(evaluations[-1])):
-            yield f"Evaluation {name}: {' → '.join(figure(each[name]) for each in evaluations if name in each)}"
+    if summary["model_step"] not in (None, summary["steps"]):
+        yield f"The model and its scores are those of step {summary['model_step']}, which was the best."
+    for name, figures in before_and_after(summary).items():
+        yield f"Evaluation {name}: {figures}"
     if summary["tokens_per_second"]:
         yield f"Speed: {summary['tokens_per_second']:,.0f} tokens/s"
     if summary["peak_memory_bytes"]:

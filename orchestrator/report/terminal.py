@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from orchestrator.data.rows import printable_lines
-from orchestrator.report.scores import describe_scores
+from orchestrator.report.scores import describe_overlap, describe_scores
 from orchestrator.report.search import describe_tuning
 from orchestrator.spec import events
 from orchestrator.spec.tuning import Tuning
@@ -99,11 +99,18 @@ class Display:
 
 
 def _evaluation_line(event: events.Evaluated) -> str:
-    when = {"before": "before training", "during": f"at step {event.step}", "after": "after training"}[event.moment]
-    each = ", ".join(f"{name} {loss:.4f}" for name, loss in event.sets.items())
-    return (
-        f"Evaluation loss {when}: {event.loss:.4f}{f' ({each})' * (len(event.sets) > 1)}{describe_scores(dict(event))}"
-    )
+    when = {
+        "before": "before training",
+        "during": f"at step {event.step}",
+        "after": "after training",
+        "best": f"of the best weights, from step {event.step}",
+    }
+    line = f"Evaluation loss {when[event.moment]}: {event.loss:.4f}"
+    if len(event.sets) > 1:
+        line += " (" + ", ".join(f"{name} {loss:.4f}" for name, loss in event.sets.items()) + ")"
+    line += describe_scores(dict(event))
+    overlap = describe_overlap(dict(event))
+    return f"{line}\n  {overlap}" if overlap else line
 
 
 def describe_recovery(event: events.Recovered) -> str:

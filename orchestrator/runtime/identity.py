@@ -1,21 +1,17 @@
 """A run is what it learns. The same job resumes it; another is refused, with what differs."""
 
-import hashlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from orchestrator.data.cache import key_of
 from orchestrator.data.examples import EncodedData
+from orchestrator.runtime.fingerprints import every_tensor, is_same_start, starting_weights
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
-from orchestrator.spec.model import ModelSpec
-from orchestrator.spec.trained_adapter import weight_file
 from orchestrator.storage.run_folder import Identity, Origin, RunFolder
 
 # Where a model or tokenizer is kept may change: they are compared by content.
 _WHERE = {"model": {"path", "revision", "tokenizer", "trust_remote_code"}, "adapter": {"path"}}
-_SAMPLES, _SAMPLE_BYTES = 64, 2**14
 
 
 def inherit(job: Job, earlier: Job) -> Job:
@@ -39,7 +35,8 @@ def identify(job: Job, data: EncodedData, origin: Origin | None) -> Identity:
     evals = {name: encoded.digest for name, encoded in data.evals.items()}
     return Identity(
         kind="orchestrator run",
-        model=_weights_identity(job),
+        model=starting_weights(job),
+        model_tensors=every_tensor(job.model),
         train_data=data.train.digest,
         eval_data=evals,
         origin=origin,
@@ -50,14 +47,23 @@ def identify(job: Job, data: EncodedData, origin: Origin | None) -> Identity:
 def reference_key(job: Job) -> str:
     """Names what the model computes before training. A new adapter changes none of that."""
     seed = job.train.seed if job.model.init == "random" else None
-    return key_of(_weights_identity(job), job.model.config, job.model.quantization, job.train.precision, seed)
+    return key_of(
+        starting_weights(job),
+        every_tensor(job.model),
+        job.model.config,
+        job.model.quantization,
+        job.train.precision,
+        seed,
+    )
 
 
 def refuse_other_job(job: Job, folder: RunFolder, identity: Identity | None = None) -> None:
     """Without `identity`, only what the job files show is compared."""
     changed = list(_differing_keys(job, folder.job(), ("task", "model", "adapter", "train")))
     if identity and (stored := folder.identity()):
-        aspects = {"model": "the model's files", "train_data": "the encoded training data", "origin": "--from"}
+        if identity.model != stored.model or stored.model_tensors not in (None, identity.model_tensors):
+            changed.append("the model's files")
+        aspects = {"train_data": "the encoded training data", "origin": "--from"}
         changed += [name for key, name in aspects.items() if getattr(identity, key) != getattr(stored, key)]
     if changed:
         raise JobError(
@@ -79,7 +85,7 @@ def refuse_other_model(job: Job, origin: RunFolder) -> None:
     changed += differences(
         *({"task.labels": it.task.labels, "train.optimizer": it.train.optimizer.type} for it in (job, earlier))
     )
-    if (stored := origin.identity()) and stored.model != _weights_identity(job):
+    if (stored := origin.identity()) and not is_same_start(job, stored):
         changed.append("the model's files")
     if changed:
         raise JobError(f"--from: {origin.location} trained other weights. It differs in {'; '.join(changed)}.")
@@ -102,25 +108,3 @@ def _leaves(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from _leaves(value, f"{prefix}{key}.")
         elif value is not None:
             yield f"{prefix}{key}", value
-
-
-def _weights_identity(job: Job) -> str:
-    if not (job.adapter and job.adapter.path):
-        return _model_identity(job.model)
-    with weight_file(job.adapter.path).open("rb") as file:
-        return f"{_model_identity(job.model)} + {hashlib.file_digest(file, 'sha256').hexdigest()}"
-
-
-def _model_identity(spec: ModelSpec) -> str:
-    """For a folder, a hash of its config and of evenly spaced pieces of its weights, which may be too large to read."""
-    folder = Path(spec.path)
-    if not folder.is_absolute():
-        return f"{spec.path}@{spec.revision}"
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    weights = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    for path in weights if spec.init == "pretrained" else ():
-        with path.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(path.stat().st_size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

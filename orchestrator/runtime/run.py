@@ -1,32 +1,37 @@
 """A run from start to end: check, claim the folder, probe, settle precision, encode, then supervise."""
 
+import hashlib
+import json
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 
-from orchestrator.data.examples import EncodedData, Examples
 from orchestrator.models.config import load_config, pinned_revision
+from orchestrator.models.loading import weightless_model
 from orchestrator.planner.precision import settle_precision
 from orchestrator.runtime.broadcast import Broadcast
 from orchestrator.runtime.chatter import logging_to
-from orchestrator.runtime.encode import encode, with_labels
+from orchestrator.runtime.check import findings_of
+from orchestrator.runtime.disk_space import require_room
+from orchestrator.runtime.encode import Prepared, encode, prepare, with_labels
 from orchestrator.runtime.host import Host
 from orchestrator.runtime.identity import identify, refuse_other_job, refuse_other_model, with_settled
+from orchestrator.runtime.inputs import Inputs
 from orchestrator.runtime.request import Request
 from orchestrator.runtime.staffing import Staffing
-from orchestrator.runtime.staging import local_copy
 from orchestrator.runtime.stopping import Stopper
 from orchestrator.runtime.supervisor import Supervisor
 from orchestrator.spec.errors import DataError, DoesNotFitError, JobError, RunError, StoppedError
-from orchestrator.spec.events import Listener, Notice
+from orchestrator.spec.events import Event, Listener, Notice, ignore
 from orchestrator.spec.job import Job
 from orchestrator.spec.resources import Resources
 from orchestrator.spec.secrets import Secrets
 from orchestrator.storage.lease import Lease
 from orchestrator.storage.log import Log
 from orchestrator.storage.recorder import Recorder
-from orchestrator.storage.run_folder import RunFolder, Summary
+from orchestrator.storage.run_folder import RunFolder, Summary, remove_partial_files
 
 
 def carry_out(request: Request, listener: Listener, host: Host | None = None, stopper: Stopper | None = None) -> None:
@@ -45,6 +50,7 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
             refuse_other_model(job, RunFolder(request.origin.run))
         stack.enter_context(_tidying_up_if_refused(folder))
         lease = stack.enter_context(Lease(folder.location, emit, stopper.request))
+        remove_partial_files(folder.location)
         stack.enter_context(log.writing())
         stored_identity = folder.identity() if folder.has_trained() else None
         trained_on = stored_identity.train_data if stored_identity else None
@@ -58,9 +64,9 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
         resources = job.resources if request.use_ray else Resources()
         staffing = Staffing(resources, host, stopper, emit, before_machines_start=encoded)
         precision = settle_precision(job, config, staffing.first_hardware, emit)
-        job, data = encoded()
-        job = with_settled(job, precision, job.model.revision)
-        recorder = Recorder(folder, _begin(job, data, request, emit), job, lease.is_held, emit)
+        job, prepared = encoded()
+        job, data = with_settled(job, precision, job.model.revision), prepared.data
+        recorder = Recorder(folder, _begin(job, prepared, request, emit), job, lease.is_held, emit)
         followers = stack.enter_context(request.follow(job, emit))
         emit.listeners += [recorder, *followers, lambda _: _refuse_if_lost(lease, folder)]
         with _recording_the_end(recorder), secrets.hidden_in_errors():
@@ -74,9 +80,20 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
             ).run()
 
 
-def _encoded(job: Job, emit: Listener, on_ray: bool, trained_on: str | None) -> tuple[Job, EncodedData]:
-    job = with_labels(job, emit)
-    return job, encode(job, emit, on_ray=on_ray, trained_on=trained_on)
+def _encoded(job: Job, emit: Listener, on_ray: bool, trained_on: str | None) -> tuple[Job, Prepared]:
+    notices: list[Notice] = []
+    job = with_labels(job, _noting(notices, emit))
+    prepared = prepare(job, emit, on_ray=on_ray, trained_on=trained_on)
+    return job, replace(prepared, notices=[*notices, *prepared.notices])
+
+
+def _noting(notices: list[Notice], emit: Listener) -> Listener:
+    def listen(event: Event) -> None:
+        if isinstance(event, Notice):
+            notices.append(event)
+        emit(event)
+
+    return listen
 
 
 @contextmanager
@@ -96,11 +113,11 @@ def _host(request: Request, job: Job, emit: Listener) -> Iterator[Host]:
         yield host
 
 
-def _begin(job: Job, data: EncodedData, request: Request, emit: Listener) -> Summary:
+def _begin(job: Job, prepared: Prepared, request: Request, emit: Listener) -> Summary:
     """Stores what the run is, once it is known to be the folder's own. Gives what is known of it so far."""
     folder, origin = request.folder, request.origin
-    identity, summary = identify(job, data, origin), Summary(status="stopped")
-    if origin and origin.step >= (steps := job.train.total_steps(len(Examples(local_copy(data).train.shards)))):
+    identity, summary = identify(job, prepared.data, origin), Summary(status="stopped")
+    if origin and origin.step >= (steps := job.train.total_steps(prepared.mixture.train.examples)):
         raise JobError(
             f"--from: {origin.run} is at step {origin.step}, and this job ends at step {steps}. "
             "Steps count on from there, so raise train.steps or train.epochs."
@@ -111,12 +128,32 @@ def _begin(job: Job, data: EncodedData, request: Request, emit: Listener) -> Sum
         for name in folder.changed_code(job):
             emit(Notice(message=f"{name} has changed since the run began. It goes on with the new code.", warning=True))
         if (stored := folder.identity()) and stored.eval_data != identity.eval_data:
-            summary.eval_before, summary.evaluations = None, []  # they cannot be compared with those to come
+            _mark_earlier_evaluations(summary, stored.eval_data, identity.eval_data, emit)
+    findings = findings_of(job, prepared)
+    model = weightless_model(job, _noting(findings.notices, ignore))  # the workers show these when they load it
+    require_room(job, model, folder, emit)
+    summary.findings = Secrets(job.resources.env).hidden_in_fields(findings).model_dump(exclude={"shown_examples"})
+    if folder.has_trained():
+        summary.write(folder.summary_file)  # with its marks, which a later start could no longer tell are due
     identity.write(folder.identity_file)
     folder.write_job(job)
+    Inputs(folder).keep(prepared)
     if origin and not folder.has_trained():
         folder.write_metrics(line for line in RunFolder(origin.run).metrics() if line["step"] <= origin.step)
     return summary
+
+
+def _mark_earlier_evaluations(summary: Summary, old: dict[str, str], new: dict[str, str], emit: Listener) -> None:
+    """They are kept, with their best checkpoint, but cannot be compared with those to come."""
+    old_data, new_data = (
+        hashlib.sha256(json.dumps(sets, sort_keys=True).encode()).hexdigest()[:8] for sets in (old, new)
+    )
+    summary.evaluations = [evaluation.after_change(old_data, new_data) for evaluation in summary.evaluations]
+    if summary.eval_before:
+        summary.eval_before = summary.eval_before.after_change(old_data, new_data)
+    if old:
+        message = "The evaluation data has changed. Earlier scores and their best checkpoint are kept, and marked."
+        emit(Notice(message=message, warning=True))
 
 
 @contextmanager

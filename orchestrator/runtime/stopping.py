@@ -16,6 +16,7 @@ class Stopper:
         self.unsaved_work = False
         """Whether workers hold steps that a checkpoint would save."""
         self._announcement = "Stopping after a checkpoint."
+        self._save_failed = self._insists = False
 
     def request(self) -> None:
         self._requested = True
@@ -28,6 +29,18 @@ class Stopper:
             self._announced = True
             self._emit(Notice(message=f"{self._announcement} Press Ctrl-C to stop at once."))
         return self._requested
+
+    def could_not_save(self, step: int) -> None:
+        """The workers train on and try again. The run gives its steps up only after a further signal."""
+        if self._insists:
+            raise StoppedError(f"after step {step}, with no checkpoint of it. The same command resumes from the last.")
+        if self._requested and not self._save_failed:
+            self._save_failed = True
+            message = (
+                "Stopping now would lose steps, so training goes on until a checkpoint can be written. Make room for "
+                "one. After another Ctrl-C it tries once more, and then stops even without."
+            )
+            self._emit(Notice(message=message, warning=True))
 
     @contextmanager
     def winding_down(self, announcement: str) -> Iterator[None]:
@@ -47,6 +60,9 @@ class Stopper:
             yield
 
     def _on_signal(self, *_: object) -> None:
+        if self._save_failed and not self._insists:
+            self._insists = True
+            return
         if self._requested or not self.unsaved_work:
             raise KeyboardInterrupt
         self.request()

@@ -15,7 +15,7 @@ from orchestrator.runtime.staging import local_copy
 from orchestrator.runtime.stopping import Stopper
 from orchestrator.runtime.tuned import tuned_plan, tuning_file
 from orchestrator.spec.errors import DoesNotFitError, JobError, StoppedError
-from orchestrator.spec.events import Event, Listener, ModelSaved, Notice, Phase, Planned, Recovered, Stepped
+from orchestrator.spec.events import Event, Listener, ModelSaved, Notice, Phase, Planned, Recovered, Stepped, StopFailed
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
@@ -92,6 +92,16 @@ class Supervisor:
         except (DamagedCheckpointError, FileNotFoundError) as error:
             raise JobError(f"--from: {error}. Name another step with RUN@step, in a new output.path.") from None
 
+    def _best_checkpoint(self) -> Checkpoint | None:
+        if self.recorder.costs() and not self.job.train.early_stopping:
+            return None  # the workers have no use for it
+        for step in self.recorder.checkpoints_by_merit():
+            try:
+                return self.folder.checkpoints.open(step, self.host.check)
+            except DamagedCheckpointError as error:
+                self.emit(Notice(message=f"Taking the next best, as {error}.", warning=True))
+        return None
+
     def _announce(self, cause: str | None, planned: Planned, start: int) -> None:
         reached, old_plan = self.recorder.last_step(), self._summary.plan
         self.recorder.rewind(start)
@@ -111,7 +121,8 @@ class Supervisor:
             self.data,
             checkpoint,
             evaluate_first=summary.eval_before is None and start == (self.origin.step if self.origin else 0),
-            earlier_costs=tuple(map(self.recorder.goal.cost, summary.evaluations)),
+            earlier_costs=self.recorder.costs(),
+            earlier_best=self._best_checkpoint(),
             reference_key=reference_key(self.job) if self.job.task.type == "dpo" else None,
             profile=self.profile,
         )
@@ -135,6 +146,8 @@ class Supervisor:
         self.stopper.unsaved_work |= isinstance(event, Stepped)
         self._finished |= isinstance(event, ModelSaved)
         self.emit(event)
+        if isinstance(event, StopFailed):
+            self.stopper.could_not_save(event.step)
 
     def _should_stop(self, workers: int) -> bool:
         return self.stopper.is_requested() or (self.stopper.unsaved_work and self.staffing.could_grow(workers))

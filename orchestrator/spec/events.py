@@ -63,11 +63,15 @@ class Sample(BaseModel):
     answer: str
 
 
+Moment = Literal["before", "during", "after", "best"]
+"""`best` comes last, when early stopping goes back to the weights of an earlier step."""
+
+
 class Evaluated(Event, extra="allow"):
     """Its further keys are the task's and the user's metrics."""
 
     step: int
-    moment: Literal["before", "during", "after"]
+    moment: Moment
     loss: float
     """Over all evaluation sets together."""
     sets: dict[str, float]
@@ -76,6 +80,12 @@ class Evaluated(Event, extra="allow"):
 
 
 class StoppedEarly(Event):
+    step: int
+
+
+class StopFailed(Event):
+    """The workers were asked to stop and could not write a checkpoint, so they train on."""
+
     step: int
 
 

@@ -1,7 +1,7 @@
 """The numbers that an evaluation gives, and which of several evaluations is the best."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 BUILT_IN_SCORES = {"loss": False, "accuracy": True, "macro_f1": True, "reward_margin": True, "exact_match": True}
@@ -25,6 +25,13 @@ class Goal(NamedTuple):
         return -value if self.higher_is_better else value
 
 
-def evaluations_since_best(costs: Sequence[float]) -> int:
-    """Of equal ones the earliest is the best."""
-    return len(costs) - 1 - costs.index(min(costs)) if costs else 0
+def by_merit(costs: Mapping[int, float]) -> list[int]:
+    """Sorts steps by their costs, the best first. Of equal ones the earlier is the better."""
+    return sorted(costs, key=lambda step: (costs[step], step))
+
+
+def evaluations_since_best(costs: Mapping[int, float]) -> int:
+    if not costs:
+        return 0
+    best = by_merit(costs)[0]
+    return sum(step > best for step in costs)

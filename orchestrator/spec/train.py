@@ -47,7 +47,8 @@ class TrainSpec(Section):
     epochs: PositiveFloat | None = None
     """Passes over the training data. Default: 1, unless `steps` is given."""
     early_stopping: PositiveInt | None = None
-    """Training ends when this many evaluations in a row have not beaten the best, by `output.best_by`."""
+    """Training ends when this many evaluations in a row have not beaten the best, by `output.best_by`. However
+    it ends, `model/` gets the weights of the best."""
     learning_rate: PositiveFloat | None = None
     """The peak rate. Default: 2e-4 with LoRA or DoRA, 3e-3 with IA3, 3e-4 from random weights, else 2e-5. For `dpo`,
     a twentieth of that."""

@@ -1,8 +1,9 @@
 """Writes a run's events to its folder. Workers write only tensors, so a stray one can commit nothing."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import suppress
 
 from orchestrator.spec import events
@@ -10,10 +11,11 @@ from orchestrator.spec.goals import goal_of
 from orchestrator.spec.job import Job
 from orchestrator.spec.json_text import to_json
 from orchestrator.spec.paths import with_users_paths
+from orchestrator.spec.scores import by_merit
 from orchestrator.storage.formats import FORMAT
 from orchestrator.storage.journal import Journal
 from orchestrator.storage.retry import describe, patiently
-from orchestrator.storage.run_folder import Evaluation, RunFolder, Status, Summary, json_lines
+from orchestrator.storage.run_folder import Evaluation, RunFolder, Status, Summary, json_lines, remove_partial_files
 
 _QUIET_SECONDS = 60
 
@@ -29,7 +31,7 @@ class Recorder:
         self._lines = folder.metrics()
         self._metrics = Journal(folder.metrics_file, json_lines(self._lines))
         self._shares: dict[int, list[events.ShareWritten]] = defaultdict(list)
-        self._warned_at = -float("inf")
+        self._warned_at: dict[str, float] = {}
         self._first_timed = 0  # the line of the first step that counts for the speed
 
     def last_step(self) -> int:
@@ -44,13 +46,31 @@ class Recorder:
         summary = self.summary
         summary.status, summary.error, summary.steps, summary.stopped_early = "running", None, step, False
         summary.evaluations = [evaluation for evaluation in summary.evaluations if evaluation.step <= step]
-        summary.eval = summary.evaluations[-1] if summary.evaluations else None
+        summary.eval = next((it for it in reversed(summary.evaluations) if not it.earlier_data), None)
+        summary.model_step = None
         summary.skipped_steps = sum(line["skipped"] for line in self._lines)
+        self._guarded(lambda: remove_partial_files(self._folder.model))
         self._guarded(self._save)
+
+    def costs(self, earlier_data: str | None = None) -> dict[int, float]:
+        """The cost of each evaluated step. Only evaluations on the same data compare: by default, on today's."""
+        return {it.step: self.goal.cost(it) for it in self.summary.evaluations if it.earlier_data == earlier_data}
+
+    def checkpoints_by_merit(self) -> list[int]:
+        """The steps of the evaluated checkpoints, the best first."""
+        stored = self._folder.checkpoints.steps()
+        return [step for step in self._ranking() if step in stored]
+
+    def _ranking(self) -> list[int]:
+        """Until there is an evaluation on today's data, it goes by the data of the latest one."""
+        if not self.summary.evaluations:
+            return []
+        return by_merit(self.costs() or self.costs(self.summary.evaluations[-1].earlier_data))
 
     def finish(self, status: Status, error: str | None = None) -> None:
         self.summary.status, self.summary.error = status, error and with_users_paths(error)
         if error is None:
+            self._guarded(lambda: self._prune(self.summary.steps))  # an earlier start may have been killed before it
             patiently(self._save)
         else:
             self._guarded(self._save)  # the first error is the one to show
@@ -72,18 +92,19 @@ class Recorder:
                 self._folder.plan_file.write(to_json(stored, indent=2) + "\n")
             case events.Evaluated(moment="before"):
                 summary.eval_before = Evaluation.of(event)
+            case events.Evaluated(moment="best"):
+                summary.eval, summary.model_step = Evaluation.of(event), event.step
             case events.Evaluated():
                 summary.eval = Evaluation.of(event)
-                summary.evaluations = [
-                    *(e for e in summary.evaluations if e.step != event.step),
-                    summary.eval.in_brief(),
-                ]
+                others = (it for it in summary.evaluations if it.step != event.step or it.earlier_data)
+                summary.evaluations = sorted([*others, summary.eval.in_brief()], key=lambda it: it.step)
             case events.StoppedEarly():
                 summary.stopped_early = True
             case events.Recovered():
                 summary.recoveries.append(event)
             case events.ModelSaved():
                 summary.peak_memory_bytes = event.peak_memory_bytes
+                summary.model_step = summary.model_step or summary.steps
             case _:
                 return None
         return self._save()
@@ -106,16 +127,19 @@ class Recorder:
             with suppress(OSError):
                 checkpoints.discard(step)
             message = f"The checkpoint of step {step} could not be written ({error}). Earlier ones are intact."
-            self._emit(events.Notice(message=message, warning=True))
+            self._warn("checkpoint", message)
             return
         patiently(self._save)  # first, so that no checkpoint is ahead of the metrics
         patiently(lambda: checkpoints.commit(share.progress, [file for each in shares for file in each.files]))
         self._emit(events.Checkpointed(step=step))
-        checkpoints.prune(step, self._keep, also=[self._best(checkpoints.steps()) or step])
+        self._prune(step)
 
-    def _best(self, steps: Container[int] | None = None) -> int | None:
-        scored = [(self.goal.cost(e), e.step) for e in self.summary.evaluations if steps is None or e.step in steps]
-        return min(scored)[1] if scored else None
+    def _prune(self, newest: int) -> None:
+        """Keeps the latest checkpoints, and the best on each version of the evaluation data."""
+        stored, best = self._folder.checkpoints.steps(), []
+        for data in {it.earlier_data for it in self.summary.evaluations}:
+            best += [step for step in by_merit(self.costs(data)) if step in stored][:1]
+        self._folder.checkpoints.prune(newest, self._keep, also=best)
 
     def _save(self) -> None:
         if not self._owns():
@@ -123,7 +147,7 @@ class Recorder:
         if timed := self._lines[self._first_timed :]:
             tokens, seconds = (sum(line[key] for line in timed) for key in ("tokens", "seconds"))
             self.summary.tokens_per_second = tokens / seconds
-        self.summary.best_step = self._best()
+        self.summary.best_step = next(iter(self._ranking()), None)
         self._metrics.flush(durably=True)
         self.summary.write(self._folder.summary_file)
 
@@ -131,7 +155,9 @@ class Recorder:
         try:
             action()
         except OSError as error:
-            if time.monotonic() - self._warned_at > _QUIET_SECONDS:
-                self._warned_at = time.monotonic()
-                message = f"Cannot write to {self._folder.location} ({describe(error)}). Training goes on."
-                self._emit(events.Notice(message=message, warning=True))
+            self._warn("folder", f"Cannot write to {self._folder.location} ({describe(error)}). Training goes on.")
+
+    def _warn(self, subject: str, message: str) -> None:
+        if time.monotonic() - self._warned_at.get(subject, -math.inf) > _QUIET_SECONDS:
+            self._warned_at[subject] = time.monotonic()
+            self._emit(events.Notice(message=message, warning=True))

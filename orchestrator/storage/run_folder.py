@@ -23,6 +23,8 @@ from orchestrator.storage.lease import OWNER_FILE, live_owner
 from orchestrator.storage.location import Location
 
 LOG_FILE, REPORT_FILE = "orchestrator.log", "report.html"
+PARTIAL_FILES = f".*.{'[0-9a-f]' * 32}.partial"
+"""A glob for the files that `Location.create` has not finished."""
 
 Status = Literal["running", "stopped", "failed", "finished", "dead"]
 Finite = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
@@ -42,6 +44,8 @@ class Identity(Stored):
     kind: Literal["orchestrator run"]
     model: str
     """A hub id with its commit, or a fingerprint of a folder."""
+    model_tensors: str | None = None
+    """A finer fingerprint of a folder, which the first release did not take."""
     train_data: str
     eval_data: dict[str, str]
     origin: Origin | None = None
@@ -59,6 +63,16 @@ class Evaluation(BaseModel, extra="allow"):
     @classmethod
     def of(cls, event: Evaluated) -> "Evaluation":
         return cls(**json.loads(to_json(event.model_dump(exclude={"moment"}))))
+
+    @property
+    def earlier_data(self) -> str | None:
+        """Names the evaluation data that it was made on, if the run has gone on with other data since."""
+        return (self.model_extra or {}).get("earlier_data")
+
+    def after_change(self, old_data: str, new_data: str) -> "Evaluation":
+        """Marks it when the run's evaluation data changes, and takes the mark off when its own data comes back."""
+        own_data, fields = self.earlier_data or old_data, self.model_dump(exclude={"earlier_data"})
+        return Evaluation(**fields) if own_data == new_data else Evaluation(**fields, **{"earlier_data": own_data})
 
     def numbers(self) -> dict[str, float]:
         return {name: value for name, value in self if isinstance(value, float)}
@@ -79,7 +93,11 @@ class Summary(Stored):
     eval: Evaluation | None = None
     evaluations: list[Evaluation] = Field(default_factory=list)
     best_step: int | None = None
+    model_step: int | None = None
+    """The step whose weights `model/` holds. The first release did not store it, and saved those of the last."""
     stopped_early: bool = False
+    findings: dict[str, Any] | None = None
+    """What `check` tells about the job, without its examples."""
     tokens_per_second: float | None = None
     peak_memory_bytes: int | None = None
     predicted_memory_bytes: int | None = None
@@ -101,6 +119,7 @@ class RunFolder:
         self.summary_file = self.location / "summary.json"
         self.log_file = self.location / LOG_FILE
         self.model = self.location / "model"
+        self.inputs = self.location / "inputs"
         self.code = self.location / "code"
 
     @classmethod
@@ -188,6 +207,13 @@ def contents(folder: Location) -> list[str]:
     """The names in it, but for hidden ones and those that any start leaves."""
     names = (child.name for child in folder.children())
     return [name for name in names if name not in (OWNER_FILE, LOG_FILE) and not name.startswith(".")]
+
+
+def remove_partial_files(folder: Location) -> None:
+    """Removes what a process left that was killed while it wrote. Only local folders have such files."""
+    if folder.is_local:
+        for path in list(folder.local_path.rglob(PARTIAL_FILES)):
+            path.unlink(missing_ok=True)
 
 
 def read_if_there(kind: type[Format], file: Location) -> Format | None:

@@ -90,6 +90,7 @@ def resumed(train, job, name):
     assert curve(run.metrics) == pytest.approx(stored_curve(name), rel=1e-4)
     unbroken = stored_summary("finished", name)
     assert run.summary["eval_before"]["loss"] == pytest.approx(unbroken["eval_before"]["loss"], rel=1e-5)
+    assert run.summary["model_step"] == unbroken["best_step"]
     losses = [[it["loss"] for it in summary["evaluations"]] for summary in (run.summary, unbroken)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     return run

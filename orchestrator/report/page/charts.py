@@ -81,8 +81,15 @@ def _curves(run: Shown, value: Callable[[dict[str, Any]], float | None]) -> list
 
 
 def _evaluated(run: Shown, name: str) -> list[Figure]:
-    steps, values = ([it.get(key) for it in run.evaluations] for key in ("step", name))
-    return [{"x": steps, "y": values, "mode": "lines+markers"}]
+    """Evaluations on other data than today's get a line of their own."""
+    traces = []
+    for data in dict.fromkeys(it.get("earlier_data") for it in run.evaluations):
+        evaluations = [it for it in run.evaluations if it.get("earlier_data") == data]
+        trace: Figure = {"x": [it["step"] for it in evaluations], "y": [it.get(name) for it in evaluations]}
+        if data:
+            trace |= {"name": f"{_as_text(run.name)}, on earlier data", "line": {"dash": "dot"}}
+        traces.append(trace | {"mode": "lines+markers"})
+    return traces
 
 
 def _memory(run: Shown, is_one_of_many: bool) -> list[Figure]:

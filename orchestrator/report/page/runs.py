@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from orchestrator.report.scores import figure, scores_in
+from orchestrator.report.scores import before_and_after
 from orchestrator.report.terminal import describe_recovery
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Recovered
@@ -57,9 +57,10 @@ class Shown:
         summary = self.summary
         yield "Status", self.status
         yield "Steps", f"{summary['steps']:,} of {summary['total_steps']:,}"
-        evaluations = [each for each in (summary["eval_before"], summary["eval"]) if each]
-        for name in ("loss", *scores_in(evaluations[-1])) if evaluations else ():
-            yield f"Evaluation {name}", " → ".join(figure(each[name]) for each in evaluations if name in each)
+        if summary["model_step"] not in (None, summary["steps"]):
+            yield "Model from step", f"{summary['model_step']:,}"
+        for name, figures in before_and_after(summary).items():
+            yield f"Evaluation {name}", figures
         if speed := summary["tokens_per_second"]:
             yield "Tokens/s", f"{speed:,.0f}"
         for label, key in (("Peak memory", "peak_memory_bytes"), ("Predicted", "predicted_memory_bytes")):

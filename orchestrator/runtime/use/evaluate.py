@@ -1,16 +1,19 @@
 """`eval`: a run's own evaluation, of any of its weights on any data."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from orchestrator.data.examples import Examples
-from orchestrator.runtime.encode import Encoding, eval_sources, preflight_keys, prepare
+from orchestrator.data.examples import EncodedSet, Examples
+from orchestrator.data.repeats import origins_in, overlap
+from orchestrator.runtime.encode import Encoding, Prepared, eval_sources, preflight_keys, prepare
+from orchestrator.runtime.inputs import Inputs, Manifest
 from orchestrator.runtime.staging import local_set
 from orchestrator.runtime.use.trained import Trained
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Evaluated, Listener
 from orchestrator.spec.job import Job
 from orchestrator.storage.run_folder import Evaluation
+from orchestrator.tasks.encoders import tokenizer_for
 
 if TYPE_CHECKING:
     from orchestrator.engine.step import Learner
@@ -35,6 +38,13 @@ def job_for(trained: Trained, data: Any, overrides: Mapping[str, Any], also: tup
     return job
 
 
+class Rows(NamedTuple):
+    """The encoded rows to evaluate on."""
+
+    sets: dict[str, EncodedSet]
+    also_trained: Mapping[str, Sequence[int]]
+
+
 def evaluate(trained: Trained, data: Any, overrides: Mapping[str, Any], emit: Listener) -> dict[str, Any]:
     job = job_for(trained, data, overrides, also=("output.eval_generate",))
     if job.data.eval is None:
@@ -43,23 +53,74 @@ def evaluate(trained: Trained, data: Any, overrides: Mapping[str, Any], emit: Li
     from orchestrator.engine.references import add_references
     from orchestrator.tasks.companions import stop_tokens
 
-    encoding = Encoding(job, emit)
-    if job.data.eval_fraction:
-        entries = prepare(job, emit).evals
+    inputs, is_as_trained = Inputs(trained.folder), data is None and job.data == trained.job.data
+    if is_as_trained and inputs.manifest:
+        rows = _kept_rows(inputs, inputs.manifest)
+    elif job.data.eval_fraction:
+        rows = _held_out_rows(trained, job, emit)
     else:
-        entries = {
-            name: encoding.part(source).entry for name, source in eval_sources(job, encoding.has_template).items()
-        }
-    sets = {name: Examples(local_set(encoding.cache.encoded_set(entry)).shards) for name, entry in entries.items()}
+        rows = _rows_of_sources(trained, job, inputs, is_as_trained, emit)
+    sets = {name: Examples(local_set(encoded).shards) for name, encoded in rows.sets.items()}
+    tokenizer = tokenizer_for(job)
 
     def score_references(learner: "Learner") -> None:
         for examples in sets.values():
             add_references(learner, examples, range(len(examples)), None, emit)
 
     def examine(learner: "Learner") -> Evaluated:
-        stops = stop_tokens(job, encoding.tokenizer, trained.prompt_form)
-        return Examiner(job, learner, encoding.tokenizer, stops, emit).evaluate(sets, trained.step, "after")
+        examiner = Examiner(job, learner, tokenizer, stop_tokens(job, tokenizer, trained.prompt_form), emit)
+        return examiner.evaluate(sets, trained.step, "after", rows.also_trained)
 
     if job.task.type == "dpo":
         trained.untrained().compute(score_references, emit)
     return Evaluation.of(trained.compute(examine, emit)).model_dump(mode="json")
+
+
+def _kept_rows(inputs: Inputs, manifest: Manifest) -> Rows:
+    sets = {name: inputs.encoded_set(kept) for name, kept in manifest.evals.items()}
+    return Rows(sets, {name: kept.also_trained for name, kept in manifest.evals.items()})
+
+
+def _held_out_rows(trained: Trained, job: Job, emit: Listener) -> Rows:
+    """Draws the split anew. Any other than the run's own would score rows that were trained on."""
+    own_job, identity, place = job_for(trained, None, {}), trained.identity, trained.folder.location
+    own = prepare(own_job, emit, trained_on=identity.train_data)
+    if _digests(own.data.evals) != identity.eval_data or own.data.train.digest != identity.train_data:
+        raise JobError(
+            f"the training data has changed since {place} held out a part of it, so that part cannot be found again. "
+            "Restore the data, or give rows to evaluate on with --data."
+        )
+    if job.data == own_job.data:
+        return Rows(own.data.evals, own.data.also_trained)
+    changed = prepare(job, emit)
+    if _held_out_places(changed) != _held_out_places(own):
+        raise JobError(
+            f"with these overrides, other rows would be held out than {place} held out, and it has trained on those. "
+            "Leave the overrides out, or give rows to evaluate on with --data."
+        )
+    return Rows(changed.data.evals, changed.data.also_trained)
+
+
+def _held_out_places(prepared: Prepared) -> list[tuple[int, int]]:
+    return origins_in(prepared.evals.values(), prepared.cache)[["file", "number"]].tolist()
+
+
+def _rows_of_sources(trained: Trained, job: Job, inputs: Inputs, is_as_trained: bool, emit: Listener) -> Rows:
+    encoding = Encoding(job, emit)
+    parts = {name: encoding.part(source) for name, source in eval_sources(job, encoding.has_template).items()}
+    sets = {name: encoding.cache.encoded_set(part.entry) for name, part in parts.items()}
+    if is_as_trained and _digests(sets) != trained.identity.eval_data:
+        raise JobError(
+            f"the evaluation data is no longer what {trained.folder.location} was scored on. Restore it, or name it "
+            "with --data to score it as it is now."
+        )
+    if inputs.manifest is None:
+        return Rows(sets, {})
+    hashes = inputs.trained_rows()
+    return Rows(
+        sets, {name: overlap(it.entry, it.source, hashes, encoding.cache).examples for name, it in parts.items()}
+    )
+
+
+def _digests(sets: Mapping[str, EncodedSet]) -> dict[str, str]:
+    return {name: encoded.digest for name, encoded in sets.items()}

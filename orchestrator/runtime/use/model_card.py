@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.runtime.use.trained import Trained
 from orchestrator.spec.yaml_text import dump
+from orchestrator.storage.run_folder import Evaluation
 
 _PROMPTING = {
     "plain": "Rows were put into these templates, and prompts should be too:",
@@ -60,13 +61,22 @@ def _loading_code(architecture: str, base: str | None, is_whole: bool) -> str:
 
 def _scores(trained: Trained) -> dict[str, Any]:
     summary = trained.folder.summary()
-    evaluations = {
-        "before": summary.eval_before,
-        "after": next((it for it in summary.evaluations if it.step == trained.step), None),
-    }
-    return {
-        when: {name: round(value, 4) for name, value in it.numbers().items()} for when, it in evaluations.items() if it
-    }
+    at_step = (it for it in summary.evaluations if it.step == trained.step and not it.earlier_data)
+    evaluations = {"before": summary.eval_before, "after": next(at_step, None)}
+    return {when: _figures(it) for when, it in evaluations.items() if it and not it.earlier_data}
+
+
+def _figures(evaluation: Evaluation) -> dict[str, Any]:
+    figures: dict[str, Any] = _rounded(evaluation.numbers())
+    if overlap := getattr(evaluation, "overlap", None):
+        figures["examples_also_trained_on"] = f"{overlap['trained_on']} of {overlap['examples']}"
+        if overlap["scores_without"]:
+            figures["without_those"] = _rounded(overlap["scores_without"])
+    return figures
+
+
+def _rounded(scores: dict[str, float | None] | dict[str, float]) -> dict[str, float]:
+    return {name: round(value, 4) for name, value in scores.items() if value is not None}
 
 
 def _fenced(text: str, language: str) -> str:

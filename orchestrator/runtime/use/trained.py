@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, TypeVar
 
 from orchestrator.data.examples import PromptForm
 from orchestrator.runtime.failures import Cause, Failure
+from orchestrator.runtime.fingerprints import is_same_model, is_same_start
+from orchestrator.runtime.inputs import Inputs
 from orchestrator.spec.errors import DoesNotFitError, JobError
 from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.job import Job
 from orchestrator.storage.checkpoints import Checkpoint, DamagedCheckpointError, damage
 from orchestrator.storage.location import Location
-from orchestrator.storage.run_folder import RunFolder
+from orchestrator.storage.run_folder import Identity, RunFolder
 
 if TYPE_CHECKING:
     from orchestrator.engine.step import Learner
@@ -36,8 +38,12 @@ class Trained:
     """With the saved model as its model, adapter and tokenizer, as far as they are used."""
     checkpoint: Checkpoint | None
     step: int
-    prompt_form: PromptForm
+    identity: Identity
     scratch: Path
+
+    @property
+    def prompt_form(self) -> PromptForm:
+        return self.identity.prompt_form
 
     def blueprint(self, emit: Listener) -> "Blueprint":
         from orchestrator.engine.checkpointing import stored_weights
@@ -49,6 +55,7 @@ class Trained:
         return blueprint
 
     def untrained(self) -> "Trained":
+        _require_starting_weights(self.folder, self.original, self.identity, with_adapter=True)
         return replace(self, job=self.original, checkpoint=None)
 
     def compute(self, work: Callable[["Learner"], Result], emit: Listener) -> Result:
@@ -93,13 +100,30 @@ def trained(path: str, checkpoint: str | int | None, trust_code: bool) -> Iterat
     if checkpoint is None and not is_finished:
         raise JobError(f"{folder.location} has no model/ yet. Let the run finish, or add --checkpoint last.")
     opened = None if checkpoint is None else _checkpoint(folder, str(checkpoint))
+    if opened or (original.adapter and original.model.init == "pretrained"):
+        _require_starting_weights(folder, original, identity, with_adapter=opened is not None)
     with tempfile.TemporaryDirectory() as scratch:
-        job = original
+        job, inputs = original, Inputs(folder)
         if is_finished:
             saved = _on_this_machine(folder.model, Path(scratch, "model"), with_weights=opened is None)
             job = original.replace(_keys_of_saved(original, saved, with_weights=opened is None))
-        step = opened.step if opened else summary.steps
-        yield Trained(folder, original, job, opened, step, identity.prompt_form, Path(scratch))
+        elif inputs.manifest:
+            saved = _on_this_machine(inputs.tokenizer, Path(scratch, "tokenizer"), with_weights=False)
+            job = original.replace(_keys_of_saved(original, saved, with_weights=False))
+        step = opened.step if opened else summary.model_step or summary.steps
+        yield Trained(folder, original, job, opened, step, identity, Path(scratch))
+
+
+def _require_starting_weights(folder: RunFolder, job: Job, identity: Identity, with_adapter: bool) -> None:
+    """What was trained means nothing over other weights than it was trained on."""
+    remedy = f"Put the original back, or give its new place in {folder.job_file}."
+    path = Path(job.model.path)
+    if path.is_absolute() and not (path / "config.json").is_file():
+        raise JobError(f"{folder.location} needs the model that it started from, and {path} is gone. {remedy}")
+    if not is_same_model(job.model, identity):
+        raise JobError(f"the model's files at {path} have changed since {folder.location} was trained. {remedy}")
+    if with_adapter and job.adapter and job.adapter.path and not is_same_start(job, identity):
+        raise JobError(f"the adapter at {job.adapter.path} has changed since {folder.location} began with it. {remedy}")
 
 
 def _checkpoint(folder: RunFolder, wanted: str) -> Checkpoint:
