@@ -20,4 +20,4 @@ RUN MAMBA_FORCE_BUILD=TRUE pip install --no-cache-dir --no-build-isolation --con
 
 COPY --chown=ray:users pyproject.toml README.md $SOURCE/
 COPY --chown=ray:users orchestrator $SOURCE/orchestrator
-RUN pip install --no-cache-dir --constraint $SOURCE/constraints.txt "${SOURCE}[mamba]" && orchestrator --help
+RUN pip install --no-cache-dir --constraint $SOURCE/constraints.txt $SOURCE && orchestrator --help

@@ -2,9 +2,9 @@ import re
 import tomllib
 
 import pytest
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from orchestrator.spec.kernels import INSTALL_FUSED
 from tests.clusters.files import LAUNCHERS, ROOT, cluster_spec, launcher
 
 PIN = re.compile(r"([\w-]+)==([\w.]+)")
@@ -22,9 +22,8 @@ def test_the_image_has_the_pinned_ray_and_torchs_cuda():
     assert f"python=python{python}\n" in INSTALL and f"CUDA {cuda}" in INSTALL
 
 
-def test_the_images_mamba_is_that_of_the_extra():
-    (extra,) = map(Requirement, PROJECT["optional-dependencies"]["mamba"])
-    assert dict(PIN.findall(DOCKERFILE))[extra.name] in extra.specifier
+def test_the_images_mamba_is_the_one_that_users_are_told_to_install():
+    assert dict(PIN.findall(DOCKERFILE))["mamba-ssm"] == dict(PIN.findall(INSTALL_FUSED))["mamba-ssm"]
 
 
 @pytest.mark.parametrize("name", ["raycluster", "rayjob"])
