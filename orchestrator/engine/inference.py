@@ -8,10 +8,12 @@ import torch
 from orchestrator.data.examples import Examples
 from orchestrator.engine.backends.base import Backend, Result
 from orchestrator.engine.evaluation import evaluating
+from orchestrator.engine.kernels import KernelChoice
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.step import Learner
 from orchestrator.models.loading import Blueprint
 from orchestrator.models.network import Network
+from orchestrator.spec.events import Listener, ignore
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
 from orchestrator.tasks.base import Labelling
@@ -30,9 +32,12 @@ class ForwardOnly:
         return self.network(compute=compute)
 
 
-def frozen_learner(blueprint: Blueprint, job: Job, device: torch.device, rows: int) -> Learner:
-    backend = cast(Backend, ForwardOnly(blueprint.load(device)))
-    return Learner(objective_for(job, blueprint.model.config), backend, batches_of(rows), Ranks(device))
+def frozen_learner(blueprint: Blueprint, job: Job, device: torch.device, rows: int, emit: Listener = ignore) -> Learner:
+    """It gets the kernels that a worker would. A run that insisted on mamba-ssm can still be used without it."""
+    network, ranks = blueprint.load(device), Ranks(device)
+    plan = batches_of(rows).model_copy(update={"kernels": "reference" if job.plan.kernels == "reference" else "auto"})
+    KernelChoice(plan, ranks, blueprint.dtype, emit).equip(network)
+    return Learner(objective_for(job, blueprint.model.config), cast(Backend, ForwardOnly(network)), plan, ranks)
 
 
 def batches_of(rows: int) -> Plan:

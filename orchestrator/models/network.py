@@ -11,8 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from orchestrator.models.heads import is_classifier
-from orchestrator.models.kernels.substitutes import ELEMENTWISE, FUSED_LORA
-from orchestrator.models.packing import Attend, attend_one_by_one, causal_mask, packed_inputs
+from orchestrator.models.packing import attend_one_by_one, causal_mask, packed_inputs
 from orchestrator.models.scorer import TokenScorer
 
 Result = TypeVar("Result")
@@ -27,7 +26,6 @@ class Network(nn.Module):
         self.classifies = is_classifier(model)
         self.is_compiled = False
         """It takes effect at the next call of `recompute`."""
-        self.attend: Attend = attend_one_by_one
         if not self.classifies:
             self.scorer = TokenScorer(model)
             self._head_name = next(name for name, it in model.named_modules() if it is model.get_output_embeddings())
@@ -53,8 +51,12 @@ class Network(nn.Module):
 
     def packed_hidden_states(self, input_ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         """For one row that holds examples of these lengths."""
-        inputs = packed_inputs(input_ids, lengths, self.attend)
+        inputs = packed_inputs(self.model, input_ids, lengths, self.attend)
         return self.model.base_model(**inputs, use_cache=False)[0] if self.classifies else self.hidden_states(**inputs)
+
+    def attend(self, *operands: Any) -> torch.Tensor:
+        """Attention within each packed example. A kernel may take its place."""
+        return attend_one_by_one(*operands)
 
     def class_logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         """A classifier's, in fp32, for texts that are padded on the right."""
@@ -77,18 +79,6 @@ class Network(nn.Module):
         blocks = getattr(self.model, "_no_split_modules", None) or ()
         marked = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         return marked or [module for module in self.model.modules() if type(module).__name__ in blocks]
-
-    def use_own_kernels(self, wanted: bool, stage_3: bool, compiled: bool = False) -> list[str]:
-        """Gives the names of those that this model then has. A compiler would take each layer with them for another."""
-        for substitute in (FUSED_LORA, *ELEMENTWISE):
-            substitute.take_out_of(self.model)
-        possible = (*[FUSED_LORA] * (not stage_3), *ELEMENTWISE) if wanted and not compiled else ()
-        chosen = [it for it in possible if it.modules_of(self.model)]
-        for substitute in chosen:
-            substitute.put_into(self.model)
-        if not self.classifies:
-            self.scorer.fuse(wanted)
-        return [it.name for it in chosen] + ["fused loss"] * (not self.classifies and self.scorer.is_fused)
 
     def recompute(self, share: float) -> None:
         """Activation checkpointing, for the first layers only: the last ones give their memory back soonest."""

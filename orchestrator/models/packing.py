@@ -1,4 +1,4 @@
-"""Examples laid end to end in one row, with an attention that keeps them apart."""
+"""Examples laid end to end in one row, with an attention or a scan that keeps them apart."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ PACKABLE = (
     *("gemma", "phi", "phi3", "olmo2", "gpt2", "gpt_neox"),
 )
 """Decoders whose tokens meet only in attention. The tests hold each against single examples."""
+RESTARTING = ("mamba", "hgrn_bit")
+"""Recurrent models whose state our own code starts anew at each example."""
 _ATTENTION = "sdpa_by_example"
 
 
@@ -25,16 +27,32 @@ class Packed:
     lengths: list[int]
     edges: Tensor
     """Where each example starts, and the last one ends: int32, on the device."""
+    continues: Tensor
+    """[1, tokens], on the device: false at each example's first token."""
+    positions: Tensor
+    """[1, tokens], on the device: each token's position in its own example."""
     attend: "Attend"
+
+    @classmethod
+    def of(cls, lengths: Tensor, device: torch.device, attend: "Attend") -> "Packed":
+        """`lengths` are on the CPU, so that nothing waits for the device."""
+        edges = nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device, non_blocking=True)
+        positions = torch.cat([torch.arange(length) for length in lengths.tolist()])[None].to(device, non_blocking=True)
+        return cls(lengths.tolist(), edges, positions > 0, positions, attend)
 
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Packed, float, float | None], Tensor]
 """Queries, keys and values are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""
 
 
+def has_own_attention(model: PreTrainedModel) -> bool:
+    """Whether `prepare_for_packing` gives it our attention."""
+    return model.config.model_type in PACKABLE and model.config._attn_implementation in ("sdpa", _ATTENTION)
+
+
 def why_not_packable(model: PreTrainedModel, longest_example: int) -> str | None:
     config = model.config
-    if config.model_type not in PACKABLE or config._attn_implementation not in ("sdpa", _ATTENTION):
+    if not has_own_attention(model) and config.model_type not in RESTARTING:
         return f"{config.model_type} models cannot keep packed examples apart"
     if longest_example > (window := getattr(config, "sliding_window", None) or longest_example):
         return f"an example is longer than the model's sliding window of {window:,} tokens"
@@ -43,7 +61,7 @@ def why_not_packable(model: PreTrainedModel, longest_example: int) -> str | None
 
 def prepare_for_packing(model: PreTrainedModel) -> None:
     """If it can be packed. It goes on to take padded batches as well."""
-    if why_not_packable(model, 0):
+    if not has_own_attention(model):
         return
     AttentionInterface.register(_ATTENTION, _attention)
     AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
@@ -64,16 +82,18 @@ def has_attention_dropout(config: PreTrainedConfig) -> bool:
     return any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
 
 
-def packed_inputs(input_ids: Tensor, lengths: Tensor, attend: Attend) -> dict[str, Any]:
-    """`lengths` are on the CPU, so that nothing waits for the device."""
-    edges = nn.functional.pad(lengths.cumsum(0), (1, 0))
-    positions = torch.cat([torch.arange(length) for length in lengths.tolist()])
+def packed_inputs(model: PreTrainedModel, input_ids: Tensor, lengths: Tensor, attend: Attend) -> dict[str, Any]:
+    packed = Packed.of(lengths, input_ids.device, attend)
+    if model.config.model_type == "hgrn_bit":
+        return {"input_ids": input_ids, "continues": packed.continues}
+    if model.config.model_type == "mamba":  # it hands its mixers no other argument, and never looks at this one
+        return {"input_ids": input_ids, "attention_mask": packed}
     return {
         "input_ids": input_ids,
-        "position_ids": positions[None].to(input_ids.device, non_blocking=True),
+        "position_ids": packed.positions,
         # A mask of four dimensions is passed on as it is, so none is built. Any other attention refuses this type.
         "attention_mask": input_ids.new_zeros(1, 1, 1, 1),
-        "packed": Packed(lengths.tolist(), edges.int().to(input_ids.device, non_blocking=True), attend),
+        "packed": packed,
     }
 
 

@@ -8,8 +8,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from orchestrator.models.kernels.head import EachScore, SummedScore
-
 _LOGITS_IN_A_CHUNK = 2**24
 _FEWEST_TOKENS_IN_A_CHUNK = 256  # fewer would leave a GPU waiting for the head's weights
 
@@ -29,7 +27,6 @@ class TokenScorer(nn.Module):
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._offset = lambda: getattr(model, "final_logits_bias", None)
-        self.is_fused = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,18 +35,14 @@ class TokenScorer(nn.Module):
 
     def forward(self, hidden: torch.Tensor, targets: torch.Tensor, summed: bool = False) -> torch.Tensor:
         """The log-probability, in fp32, of each target given the hidden state in its row; or their sum."""
-        operands = hidden, self.weight, targets, self.chunk_tokens
-        is_fused = self.is_fused and hidden.requires_grad and len(hidden)
-        if is_fused and summed and self.weight.requires_grad:
-            return SummedScore.apply(*operands)
-        is_frozen = not self.weight.requires_grad
-        scores = EachScore.apply(*operands) if is_fused and is_frozen else self._recomputing(hidden, targets)
+        scores = self._recomputing(hidden, targets)
         return scores.sum() if summed else scores
 
-    def fuse(self, wanted: bool) -> None:
-        """Not in fp16, where the logits' gradients would underflow without the loss scale."""
-        is_plain = not (self._operands or self._cap or self._scale != 1) and self.bias is None is self._offset()
-        self.is_fused = wanted and is_plain and self.dtype != torch.float16
+    @property
+    def is_plain(self) -> bool:
+        """Whether the logits are nothing but the product of the hidden states and the weight."""
+        is_altered = self._operands or self._cap or self._scale != 1
+        return not is_altered and self.bias is None and self._offset() is None
 
     def _recomputing(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         hidden, weight = (

@@ -11,11 +11,12 @@ import torch
 from orchestrator.data.examples import SEQUENCES, Example, Sizes
 from orchestrator.models.config import load_config
 from orchestrator.models.experts import separate_experts
+from orchestrator.models.kernels.table import Kernel, Setting, install, preferred
 from orchestrator.models.loading import network_of, weightless_model
-from orchestrator.models.packing import prepare_for_packing, why_not_packable
+from orchestrator.models.packing import has_own_attention, prepare_for_packing, why_not_packable
 from orchestrator.models.quantization import quantized_layers
 from orchestrator.planner.sharding.base import Inventory
-from orchestrator.planner.tracing.gpu_kernels import Kernels
+from orchestrator.planner.tracing.gpu_kernels import Kernels, expected_features
 from orchestrator.planner.tracing.rough import rough_timeline
 from orchestrator.planner.tracing.stage_3_linear import frozen_linear_layers, keeping_inputs
 from orchestrator.planner.tracing.timeline import Timeline
@@ -96,7 +97,8 @@ class Subject:
     def __init__(self, job: Job) -> None:
         model = weightless_model(job)
         self._network, self._task = network_of(model, job), partial(objective_for, job, model.config)
-        self._has_own_kernels = job.plan.kernels != "reference"
+        self._pinned_kernels, self._is_half = job.plan.kernels, job.train.precision != "fp32"
+        self.has_own_attention = has_own_attention(model)
         self.why_not_packable = partial(why_not_packable, model)
         prepare_for_packing(model)
         self.config = load_config(job.model)
@@ -113,7 +115,7 @@ class Subject:
         """Of each weight before quantization."""
         self.untraceable: str | None = None
         """Why its timelines are only a rule of thumb, if they are."""
-        self._tracer = Tracer(self._network, self._layers, repeats_keys=not self.why_not_packable(0))
+        self._tracer = Tracer(self._network, self._layers, repeats_keys=self.has_own_attention)
         self._frozen_linear = frozen_linear_layers(model)
         self._remembered_training = cache(self._training)
         self._remembered_evaluation, self._remembered_generation = cache(self._evaluation), cache(self._generation)
@@ -132,11 +134,17 @@ class Subject:
         """Without an adapter, stage 3 can share the others' traces."""
         return style._replace(stage_3=style.stage_3 and self._is_adapted)
 
-    def _arrange(self, style: Style, training: bool) -> None:
-        self._network.train(training).use_own_kernels(self._has_own_kernels, style.stage_3, style.compiled)
+    def chosen_kernels(self, kernels: Kernels, style: Style) -> list[Kernel]:
+        if self._pinned_kernels == "reference":
+            return []
+        features = expected_features(kernels, self._is_half, insists_on_mamba_ssm=self._pinned_kernels == "fused")
+        return preferred(self._network, Setting(style.stage_3, style.packing, style.compiled), features)
+
+    def _arrange(self, kernels: Kernels, style: Style, training: bool) -> None:
+        install(self._network.train(training), self.chosen_kernels(kernels, style), tracing=True)
 
     def _training(self, shape: Shape, recompute: float, kernels: Kernels, style: Style) -> Timeline:
-        self._arrange(style, training=True)
+        self._arrange(kernels, style, training=True)
         self._network.recompute(recompute)
         try:
             with keeping_inputs(self._frozen_linear if style.stage_3 else []):
@@ -145,12 +153,12 @@ class Subject:
             self._network.recompute(0)
 
     def _evaluation(self, shape: Shape, kernels: Kernels, style: Style) -> Timeline:
-        self._arrange(style, training=False)
+        self._arrange(kernels, style, training=False)
         return self._timeline(self._loss(shape, style.packing), shape, kernels)
 
     def _generation(self, shape: Shape, kernels: Kernels, style: Style) -> Timeline:
         """One pass over prompts and answers together leaves the cache as large as generating them does."""
-        self._arrange(style, training=False)
+        self._arrange(kernels, style, training=False)
         model = self._network.model
         inputs = {"input_ids": torch.ones(len(shape), shape[0].length, dtype=torch.long)}
         inputs["attention_mask"] = inputs["input_ids"].tril(shape[0].length - 2).flip(1)  # prompts are padded
@@ -182,7 +190,7 @@ def subject_of(job: Job) -> Subject:
     model = job.model
     config = load_config(model).to_json_string(use_diff=False)
     learning = (job.task, job.adapter, job.train.precision, job.train.optimizer, [code.text for code in job.imports])
-    key = (model.path, config, model.quantization, repr(learning), job.plan.kernels == "reference")
+    key = (model.path, config, model.quantization, repr(learning), job.plan.kernels or "auto")
     _remembered[key] = _remembered.pop(key) if key in _remembered else Subject(job)
     if len(_remembered) > _MOST_REMEMBERED:
         del _remembered[next(iter(_remembered))]

@@ -13,8 +13,8 @@ from orchestrator.data.examples import EncodedData, EncodedSet
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.job import Job
+from orchestrator.spec.kernels import INSTALL_FUSED
 from orchestrator.spec.paths import is_uri
-from orchestrator.spec.plan import INSTALL_FUSED
 from orchestrator.spec.trained_adapter import weight_file
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import patiently

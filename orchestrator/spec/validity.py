@@ -64,6 +64,8 @@ def why_invalid(job: Job, plan: Plan | Pins, facts: Facts = Facts()) -> str | No
         return "plan.recompute: this model marks no layers that can be recomputed. Set it to 0."
     if plan.kernels == "fused" and not facts.has_fused_kernels:
         return "plan.kernels: there are no fused kernels for this model, only for Mamba. Remove the key."
+    if plan.packing and "fused" in (plan.kernels, job.plan.kernels):
+        return "plan.packing: the scan of mamba-ssm cannot keep packed examples apart. Remove this key or plan.kernels."
     if plan.packing and (
         obstacle := "your own task gets padded rows" if job.task.is_custom else facts.why_not_packable
     ):

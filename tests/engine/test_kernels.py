@@ -2,21 +2,26 @@
 
 import gzip
 import json
-import sys
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn import functional
 
 import orchestrator
-from orchestrator.models.kernels import flash, liger
-from orchestrator.models.kernels.head import EachScore, SummedScore
-from orchestrator.models.packing import has_flash_attention
+from orchestrator.engine.inference import frozen_learner
+from orchestrator.models.kernels import flash, table
+from orchestrator.models.kernels.features import FLASH, LIGER, MAMBA_SSM, TRITON, features_of
+from orchestrator.models.kernels.head import EachScore, SummedScore, cross_entropy_
+from orchestrator.models.kernels.lora import fused_lora
+from orchestrator.models.kernels.mamba import is_mamba_mixer
+from orchestrator.models.kernels.self_check import Comparison, Probe
+from orchestrator.models.kernels.table import KERNELS, Kernel
+from orchestrator.models.loading import Blueprint
+from orchestrator.models.mamba.mixers import Mixer
 from orchestrator.spec.events import Notice
 from tests.support.ranks import assign, checkpoint_of, on_ranks, train_all, train_here
 from tests.support.reference import reference_curve
@@ -35,8 +40,8 @@ def test_the_fused_loss_and_its_gradients_are_cross_entropys_over_any_chunks(tok
     targets, shares = torch.randint(7, (10,)), torch.randn(10)
     plain = -functional.cross_entropy(hidden @ weight.T, targets, reduction="none")
     pairs = [
-        (plain @ shares, EachScore.apply(hidden, weight.detach(), targets, tokens) @ shares, [hidden]),
-        (plain.sum() / 3, SummedScore.apply(hidden, weight, targets, tokens) / 3, [hidden, weight]),
+        (plain @ shares, EachScore.apply(hidden, weight.detach(), targets, tokens, cross_entropy_) @ shares, [hidden]),
+        (plain.sum() / 3, SummedScore.apply(hidden, weight, targets, tokens, cross_entropy_) / 3, [hidden, weight]),
     ]
     for expected, found, inputs in pairs:
         torch.testing.assert_close(found, expected)
@@ -57,48 +62,65 @@ def test_our_kernels_are_named_and_learn_what_the_reference_does(tiny_job, famil
     assert (said(own), said(plain)) == (f"Kernels: {names}.", "")
 
 
-def like_varlen_attn(query, key, value, edges, _key_edges, _longest, _longest_key, *, scale, window_size, enable_gqa):
-    owner = torch.arange(len(edges) - 1).repeat_interleave(edges.diff().long())
-    mask = (owner[:, None] == owner).tril() if window_size == (-1, 0) else None
-    heads_first = (it.transpose(0, 1) for it in (query, key, value))
-    return functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa).transpose(
-        0, 1
-    )
+def test_fused_lora_drops_what_peft_does(tiny_job):
+    keys = {"adapter": {"type": "lora", "rank": 4, "dropout": 0.3}}
+    own, plain = (train_here(assign(tiny_job(keys), kernels=kind, recompute=0.5)) for kind in ("auto", "reference"))
+    assert "fused LoRA" in said(own)
+    assert own.curve == pytest.approx(plain.curve, rel=1e-4)
+    assert own.eval_losses == pytest.approx(plain.eval_losses, rel=1e-4)
 
 
-@pytest.mark.parametrize("error", [1, 1.1], ids=["right", "wrong"])
-def test_kernels_for_gpus_are_used_only_after_their_self_check(tiny_job, tiny_rows, monkeypatch, error):
-    """The real ones need a GPU, so these are stand-ins with their interfaces."""
-    calls = []
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_kernel_that_can_run_here_passes_its_self_check(device, dtype):
+    probe = Probe(torch.device(device), dtype)
+    usable = [kernel for kernel in KERNELS if set(kernel.needs) <= set(features_of(probe.device, dtype))]
+    assert {kernel.name: kernel.fault(probe) for kernel in usable} == dict.fromkeys(it.name for it in usable)
+    assert len(usable) >= 4
 
-    def counted(name, function):
-        return lambda *arguments, **options: calls.append(name) or error * function(*arguments, **options)
 
-    norm = counted("norm", lambda x, weight, epsilon, *_: functional.rms_norm(x, weight.shape, weight, epsilon))
-    gate = counted("gate", lambda gate, up: functional.silu(gate) * up)
-    for module, name, apply in (("rms_norm", "LigerRMSNormFunction", norm), ("swiglu", "LigerSiLUMulFunction", gate)):
-        stand_in = SimpleNamespace(**{name: SimpleNamespace(apply=apply)}, __spec__=None)
-        monkeypatch.setitem(sys.modules, f"liger_kernel.ops.{module}", stand_in)
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", counted("attention", like_varlen_attn))
-    monkeypatch.setattr("orchestrator.engine.kernels.has_flash_attention", lambda *_: True)
-    monkeypatch.setattr(liger, "has_liger", lambda _: True)
+def test_a_kernel_that_fails_its_self_check_is_named_and_the_next_is_used(tiny_job, tiny_rows, monkeypatch):
+    """Without a GPU or the interpreter, Triton's and Liger's kernels really fail."""
+    monkeypatch.setattr("orchestrator.engine.kernels.features_of", lambda *_: [TRITON, LIGER, FLASH])
     outcome = train_here(assign(job := tiny_job(), packing=True))
     assert outcome.curve == pytest.approx(reference_curve(job, tiny_rows["train"]), rel=1e-4)
-    if error == 1:
-        assert "variable-length flash attention, Liger's RMSNorm, Liger's SwiGLU" in said(outcome)
-        assert min(map(calls.count, ("norm", "gate", "attention"))) > 8
-    else:
-        assert said(outcome).count("gives wrong results") == 2 and len(calls) == 3
+    assert said(outcome).count("is broken") == 5 and "Kernels: lean RMSNorm, fused loss." in said(outcome)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kernel", ["attention", "liger"])
-def test_the_real_kernels_pass_their_self_check(kernel, dtype):
-    device = torch.device("cuda")
-    if not (liger.has_liger(device) if kernel == "liger" else has_flash_attention(device, dtype)):
-        pytest.skip(f"needs {'liger-kernel' if kernel == 'liger' else 'an Ampere card or later'}")
-    assert (liger.fault_of_liger if kernel == "liger" else flash.fault_of_attention)(device, dtype) is None
+@pytest.mark.parametrize("slower", ["first", "second"])
+def test_of_mamba_ssm_and_our_scan_the_faster_is_used(tiny_job, monkeypatch, slower):
+    def rival(name, needs):
+        def compare(probe):
+            passes = 2000 if name == slower else 1
+            work = lambda inputs: sum(inputs / passes for _ in range(passes))  # noqa: E731
+            return Comparison(work, torch.clone, [probe.random(4)])
+
+        return Kernel(name, is_mamba_mixer, Mixer.scan, compare, needs, method="scan")
+
+    monkeypatch.setattr(table, "KERNELS", (rival("first", (MAMBA_SSM,)), rival("second", (TRITON,))))
+    monkeypatch.setattr("orchestrator.engine.kernels.features_of", lambda *_: [TRITON, MAMBA_SSM])
+    outcome = train_here(assign(tiny_job({"train.steps": 1, "data.eval": None}, "mamba")))
+    assert said(outcome) == f"Kernels: {'second' if slower == 'first' else 'first'}."
+
+
+@pytest.mark.parametrize("way", ["this torch's", "an older torch's"])
+def test_variable_length_attention_is_called_as_torch_defines_it(monkeypatch, way):
+    """Its kernel needs a GPU. On the meta device, torch still checks the arguments and gives the shapes."""
+    if way == "an older torch's":
+        monkeypatch.setattr(flash, "_has_grouped_varlen", lambda: False)
+    query, key, value = (torch.empty(9, n, 16, device="meta", dtype=torch.bfloat16).requires_grad_() for n in (4, 2, 2))
+    edges = torch.empty(3, device="meta", dtype=torch.int32)
+    outputs = flash.causal_varlen(query, key, value, edges, 5, 0.1)
+    gradients = torch.autograd.grad(outputs.sum(), (query, key, value))
+    assert [it.shape for it in (outputs, *gradients)] == [it.shape for it in (query, query, key, value)]
+
+
+def test_eval_and_predict_get_the_kernels_of_a_worker(tiny_job):
+    job, events = tiny_job(LORA).with_defaults(), []
+    learner = frozen_learner(Blueprint(job, events.append), job, torch.device("cpu"), rows=2)
+    layer = learner.backend.network.model.model.layers[0]
+    assert layer.mlp.up_proj.forward.func is fused_lora
+    assert layer.self_attn.config._attn_implementation == "sdpa_by_example"
 
 
 def with_cpu_adam(device, assignments):

@@ -65,7 +65,7 @@ def test_the_scan_and_its_gradients_equal_a_loop_across_chunks(monkeypatch):
     states = [torch.rand(2, 3, generator=generator)]
     for t in range(45):
         states.append(gates[:, t] * states[-1] + inputs[:, t])
-    both = (bit_layers.gated_scan(gates, inputs, states[0]), torch.stack(states[1:], dim=1))
+    both = (bit_layers.GatedScan()(gates, inputs, states[0]), torch.stack(states[1:], dim=1))
     torch.testing.assert_close(*((it, torch.autograd.grad(it, (gates, inputs), weights)) for it in both))
 
 

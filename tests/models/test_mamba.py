@@ -12,7 +12,6 @@ import orchestrator
 from orchestrator import JobError
 from orchestrator.models.loading import Blueprint
 from orchestrator.models.mamba import scans
-from orchestrator.models.mamba.kernels import fault_of_fused
 from orchestrator.models.mamba.mixers import replace_mixers
 from orchestrator.spec.events import Notice, ignore
 from tests.support.fused import fused_modules, train_with_fused
@@ -106,30 +105,27 @@ def fail(_):
 @pytest.mark.parametrize(
     ("modules", "cause"),
     [
-        ({"mamba_ssm": None}, "mamba-ssm is not installed"),
-        (fused_modules(fail), "mamba-ssm is broken (ImportError: selective_scan_cuda.so: undefined symbol)"),
-        (fused_modules(lambda y: y * 1.1), "mamba-ssm gives wrong results (off by 10%"),
-        (fused_modules(lambda y: y + (y - y.detach()) / 4), "mamba-ssm gives wrong results (off by 25%"),
-        (fused_modules(lambda y: y * torch.nan), "mamba-ssm gives wrong results"),
+        (fused_modules(fail), "scan is broken (ImportError: selective_scan_cuda.so: undefined symbol)"),
+        (fused_modules(lambda y: y * 1.1), "scan gives wrong results (off by 10%"),
+        (fused_modules(lambda y: y + (y - y.detach()) / 4), "scan gives wrong results (off by 25%"),
+        (fused_modules(lambda y: y * torch.nan), "scan gives wrong results"),
     ],
-    ids=["missing", "broken", "wrong outputs", "wrong gradients", "not finite"],
+    ids=["broken", "wrong outputs", "wrong gradients", "not finite"],
 )
 def test_kernels_that_do_not_work_are_named_once_or_refused(tiny_job, monkeypatch, family, modules, cause):
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     job = tiny_job({"train.steps": 1, "data.eval": None}, family)
     outcome = train_here(assign(job))
-    (message,) = (notice.message for notice in outcome.of(Notice) if "mamba-ssm" in notice.message)
+    (message,) = (notice.message for notice in outcome.of(Notice) if "mamba-ssm's" in notice.message)
     assert cause in message and "slower" in message and "pip install" in message and len(outcome.curve) == 2
     assert cause in str(train_here(assign(job, kernels="fused")).error)
 
 
-@pytest.mark.gpu
-@FAMILIES
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_real_kernels_pass_their_self_check(family, dtype):
-    pytest.importorskip("mamba_ssm")
-    assert fault_of_fused(family, torch.device("cuda"), dtype) is None
+def test_insisting_on_mamba_ssm_where_it_is_missing_is_refused(tiny_job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mamba_ssm", None)
+    error = train_here(assign(tiny_job(family="mamba"), kernels="fused")).error
+    assert "mamba-ssm is not installed" in str(error) and "pip install" in str(error)
 
 
 def test_fused_kernels_are_refused_for_a_model_that_has_none(tiny_job, train):

@@ -6,17 +6,20 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from orchestrator import JobError
 from orchestrator.models import packing
+from orchestrator.models.kernels.table import Setting, install, preferred
+from orchestrator.models.mamba.mixers import replace_mixers
 from orchestrator.models.network import Network
 from orchestrator.planner.subject import Row
 from orchestrator.tasks.next_token import DecoderOnly, PackedDecoder
-from tests.support.ranks import assign, train_here
 from tests.support.tiny import CONFIGS
 
 
 def network_of(family):
     torch.manual_seed(0)
     sizes = CONFIGS.get(family) or CONFIGS["llama"] | {"head_dim": 8}
-    return Network(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    replace_mixers(model)
+    return Network(model)
 
 
 def loss_and_gradients(network, task, batches):
@@ -24,32 +27,24 @@ def loss_and_gradients(network, task, batches):
     return loss, *torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
 
 
-@pytest.mark.parametrize("family", packing.PACKABLE)
+@pytest.mark.parametrize("family", packing.PACKABLE + packing.RESTARTING)
 def test_packed_with_our_kernels_equals_one_at_a_time_without(family):
     network = network_of(family)
     examples = [Row(n, 0, n // 2).example() | {"input_ids": torch.randint(259, (n,)).numpy()} for n in (9, 2, 30, 9)]
     expected = loss_and_gradients(network, DecoderOnly(), [[example] for example in examples])
     assert packing.why_not_packable(network.model, 30) is None
     packing.prepare_for_packing(network.model)
-    network.use_own_kernels(True, stage_3=False)
+    install(network, preferred(network, Setting(packing=True)))
     network.recompute(0.5)
     torch.testing.assert_close(loss_and_gradients(network, PackedDecoder(), [examples]), expected, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(loss_and_gradients(network, DecoderOnly(), [examples]), expected, rtol=1e-4, atol=1e-4)
-
-
-def test_a_model_that_leaks_is_refused_before_the_first_step(tiny_job, monkeypatch):
-    def leaking(module, query, key, value, _packed, dropout, scale):
-        return packing.sdpa_attention_forward(module, query, key, value, None, dropout, scale)[0]
-
-    monkeypatch.setattr("orchestrator.models.network.attend_one_by_one", leaking)
-    assert "does not keep packed examples apart" in str(train_here(assign(tiny_job(), packing=True)).error)
 
 
 @pytest.mark.parametrize(
     ("family", "keys", "words"),
     [
         ("t5", {}, "t5 models cannot"),
-        ("mamba", {}, "mamba models cannot"),
+        ("mamba2", {}, "mamba2 models cannot"),
         ("mixtral", {"model.config": {"sliding_window": 16}}, "sliding window of 16"),
     ],
 )

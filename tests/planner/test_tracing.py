@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from orchestrator.models.kernels.table import Setting, install, preferred
 from orchestrator.models.loading import Blueprint
 from orchestrator.models.packing import prepare_for_packing
 from orchestrator.planner.subject import Row, Style, Subject
@@ -46,7 +47,7 @@ def really_allocated(job, shape, recompute, packing):
     """The allocator's own peak in a real pass whose gradients are handed on, as a backend would take them."""
     network = Blueprint(job, ignore).load(torch.device("cpu")).train()
     network.recompute(recompute)
-    network.use_own_kernels(job.plan.kernels != "reference", stage_3=False)
+    install(network, [] if job.plan.kernels == "reference" else preferred(network, Setting()))
     prepare_for_packing(network.model)
     for weight in network.trainable().values():
         weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
@@ -115,6 +116,28 @@ def test_attention_grows_as_on_the_target(job_of, family, precision, kernels, is
     short, long = (highest(subject.training(shape_for(family, length), 0.5, kernels)) for length in (512, 1024))
     assert subject.untraceable is None
     assert long / short > 3 if is_quadratic else long / short < 2.05
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels", "names"),
+    [
+        (
+            "llama",
+            "flash",
+            "Liger's RMSNorm, Liger's SwiGLU, Liger's RoPE, variable-length flash attention, Triton cross",
+        ),
+        ("llama", "efficient", "lean RMSNorm, fused loss"),
+        ("mamba", "triton", "Triton selective scan, Triton cross"),
+        ("hgrn_bit", "flash", "Triton gated scan, Triton BitLinear"),
+    ],
+)
+def test_the_kernels_that_a_gpu_will_run_are_traced(tmp_path, family, kernels, names):
+    job = bare_job(save_config(tmp_path, family), {"model.init": "random", "train.precision": "bf16"}).with_defaults()
+    subject, style = Subject(job), Style(packing=True)
+    assert ", ".join(kernel.name for kernel in subject.chosen_kernels(kernels, style)).startswith(names)
+    on_gpu, on_cpu = (highest(subject.training(shape_for(family), 0.5, it, style)) for it in (kernels, "cpu"))
+    assert subject.untraceable is None and on_gpu > 0
+    assert kernels == "efficient" or on_gpu != on_cpu
 
 
 def test_stage_3_keeps_the_inputs_of_frozen_layers(job_of):

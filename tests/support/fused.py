@@ -1,7 +1,8 @@
-"""A stand-in for `mamba-ssm` with its interface, made of transformers' plain scans, as the real one needs a GPU."""
+"""A stand-in for `mamba-ssm`, to test when it is chosen and what happens if it fails. It tests none of its kernels."""
 
 import sys
-from types import ModuleType
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 from transformers.models.mamba.modeling_mamba import mamba_selective_scan
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
@@ -10,7 +11,7 @@ from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 def fused_modules(change=lambda outputs: outputs):
     """For `sys.modules`. `change` has its way with the outputs of both scans."""
     names = ["", ".ops", ".ops.triton", ".ops.selective_scan_interface", ".ops.triton.ssd_combined"]
-    *_, first, second = modules = [ModuleType(f"mamba_ssm{name}") for name in names]
+    *_, first, second = modules = [module_from_spec(ModuleSpec(f"mamba_ssm{name}", None)) for name in names]
     first.selective_scan_fn = lambda u, delta, a, b, c: change(mamba_selective_scan(u, delta, a, b, c))
     second.mamba_chunk_scan_combined = lambda x, dt, a, b, c, chunk_size: change(
         mamba2_chunk_scan(x, dt, a, b, c, chunk_size)

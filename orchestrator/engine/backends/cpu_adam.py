@@ -7,7 +7,7 @@ import deepspeed.git_version_info
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-from orchestrator.models.kernels.self_check import random_operands
+from orchestrator.models.kernels.self_check import Probe
 from orchestrator.spec.errors import first_words
 
 NAME = "DeepSpeed's CPUAdam"
@@ -28,7 +28,7 @@ def fault_of_cpu_adam() -> str | None:
 
 
 def _change(optimizer_of: Callable[[list[torch.Tensor]], torch.optim.Optimizer]) -> torch.Tensor:
-    start, *gradients = random_operands([(1003,)] * 4, torch.device("cpu"), torch.float32)
+    start, *gradients = Probe(torch.device("cpu"), torch.float32).randoms(*[(1003,)] * 4)
     optimizer = optimizer_of([weight := start.clone().requires_grad_()])
     for weight.grad in gradients:
         optimizer.step()

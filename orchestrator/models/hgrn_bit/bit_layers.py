@@ -8,7 +8,7 @@ from torch import nn
 from orchestrator.models.recurrence import carry_, chunks, time_first
 
 BIT_NORM_EPS = 1e-6  # whatever the config says
-_SMALLEST_SCALE = 1e-5
+SMALLEST_SCALE = 1e-5
 _TOKENS_IN_A_CHUNK = 1024
 
 Tensor = torch.Tensor
@@ -47,12 +47,12 @@ class _Normalise(torch.autograd.Function):
 
 def in_8_bits(inputs: Tensor) -> tuple[Tensor, Tensor]:
     """The codes of each token, and what they are divided by."""
-    scale = 127 / inputs.abs().amax(dim=-1, keepdim=True).float().clamp(min=_SMALLEST_SCALE)
+    scale = 127 / inputs.abs().amax(dim=-1, keepdim=True).float().clamp(min=SMALLEST_SCALE)
     return (inputs * scale).round_().clamp_(-128, 127).to(torch.int8), scale
 
 
 def ternary(weight: Tensor) -> Tensor:
-    scale = 1 / weight.abs().mean(dtype=torch.float32).clamp(min=_SMALLEST_SCALE)
+    scale = 1 / weight.abs().mean(dtype=torch.float32).clamp(min=SMALLEST_SCALE)
     return (weight.float() * scale).round_().clamp_(-1, 1).div_(scale).to(weight.dtype)
 
 
@@ -99,9 +99,17 @@ class _Rounded(torch.autograd.Function):
         return gradients
 
 
-def gated_scan(gates: Tensor, inputs: Tensor, state: Tensor | None = None) -> Tensor:
-    """Every h[t] = gates[t] * h[t - 1] + inputs[t], in fp32. Shapes are [batch, length, features]."""
-    return _GatedScan.apply(gates, inputs, gates.new_zeros(gates[:, 0].shape) if state is None else state)
+class GatedScan(nn.Module):
+    def forward(
+        self, gates: Tensor, inputs: Tensor, state: Tensor | None = None, continues: Tensor | None = None
+    ) -> Tensor:
+        """Gives every h[t] = gates[t] * h[t - 1] + inputs[t], in fp32.
+
+        Shapes are [batch, length, features]. `continues` is [batch, length], and false where the state starts anew.
+        """
+        if continues is not None:
+            gates = gates * continues[..., None]
+        return _GatedScan.apply(gates, inputs, gates.new_zeros(gates[:, 0].shape) if state is None else state)
 
 
 class _GatedScan(torch.autograd.Function):

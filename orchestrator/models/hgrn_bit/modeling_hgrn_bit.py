@@ -11,7 +11,7 @@ from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from orchestrator.models.hgrn_bit.bit_layers import BitLinear, RMSNorm, gated_scan
+from orchestrator.models.hgrn_bit.bit_layers import BitLinear, GatedScan, RMSNorm
 from orchestrator.models.hgrn_bit.configuration_hgrn_bit import HGRNBitConfig
 
 Tensor = torch.Tensor
@@ -23,13 +23,17 @@ class HGRNBitMixer(nn.Module):
         self.layer_idx, width = layer_idx, config.hidden_size
         self.i_proj, self.f_proj, self.g_proj, self.o_proj = (BitLinear(width, width) for _ in range(4))
         self.g_norm = RMSNorm(width, config.rms_norm_eps)
+        self.scan = GatedScan()
 
-    def forward(self, hidden: Tensor, lower_bound: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, lower_bound: Tensor, mask: Tensor | None, continues: Tensor | None, cache: Cache | None
+    ) -> Tensor:
         forget = lower_bound.addcmul(1 - lower_bound, self.f_proj(hidden).float().sigmoid())
         inputs = (1 - forget) * functional.silu(self.i_proj(hidden))
         if mask is not None:
             inputs = inputs * mask[:, -hidden.shape[1] :, None]
-        states = gated_scan(forget, inputs, None if cache is None else cache.get_recurrent_state(self.layer_idx))
+        state = None if cache is None else cache.get_recurrent_state(self.layer_idx)
+        states = self.scan(forget, inputs, state, continues)
         if cache is not None:
             # The cache counts tokens, and so knows that it has a state, only through its convolution's part.
             cache.update_conv_state(hidden[..., :1].mT, self.layer_idx, conv_kernel_size=1)
@@ -56,8 +60,15 @@ class HGRNBitBlock(GradientCheckpointingLayer):
         self.mlp_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = HGRNBitMLP(config)
 
-    def forward(self, hidden: Tensor, lower_bound: Tensor, mask: Tensor | None, cache: Cache | None = None) -> Tensor:
-        hidden = hidden + self.attn(self.attn_norm(hidden), lower_bound, mask, cache)
+    def forward(
+        self,
+        hidden: Tensor,
+        lower_bound: Tensor,
+        mask: Tensor | None,
+        continues: Tensor | None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        hidden = hidden + self.attn(self.attn_norm(hidden), lower_bound, mask, continues, cache)
         return hidden + self.mlp(self.mlp_norm(hidden))
 
 
@@ -102,13 +113,15 @@ class HGRNBitModel(HGRNBitPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         cache: Cache | None = None,
         use_cache: bool | None = None,
+        continues: Tensor | None = None,
         **_: Any,
     ) -> BaseModelOutputWithPast:
+        """For packed examples, `continues` is [batch, length], and false at the first token of each."""
         hidden = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         if cache is None and not self.training and (self.config.use_cache if use_cache is None else use_cache):
             cache = DynamicCache(config=self.config)
         for layer, lower_bound in zip(self.layers, self._lower_bounds(hidden), strict=True):
-            hidden = layer(hidden, lower_bound, attention_mask, cache=cache)
+            hidden = layer(hidden, lower_bound, attention_mask, continues, cache=cache)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden), cache=cache)
 
     def _lower_bounds(self, hidden: Tensor) -> Tensor:
@@ -137,9 +150,10 @@ class HGRNBitForCausalLM(HGRNBitPreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
+        continues: Tensor | None = None,
         **options: Any,
     ) -> CausalLMOutputWithPast:
-        outputs = self.model(input_ids, attention_mask, inputs_embeds, cache, use_cache)
+        outputs = self.model(input_ids, attention_mask, inputs_embeds, cache, use_cache, continues)
         logits = self.lm_head(outputs.last_hidden_state[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **options)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=outputs.cache)

@@ -1,10 +1,13 @@
 """Norms and activations in fewer passes over memory than transformers writes them, on any device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
+
+from orchestrator.models.kernels.self_check import Comparison, Probe
 
 Tensor = torch.Tensor
 
@@ -47,9 +50,20 @@ class _RmsNorm(torch.autograd.Function):
         return of_inputs, products.sum(dim=0).to(weight.dtype) if context.needs_input_grad[1] else None, None
 
 
+def compare_rms_norm(forward: Callable[..., Tensor], probe: Probe) -> Comparison:
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    norm = probe.filled(lambda: LlamaRMSNorm(probe.width))
+    return Comparison.of_forward(norm, forward, probe.random(1, probe.tokens, probe.width, seed=1))
+
+
 def is_tanh_gelu(module: nn.Module) -> bool:
     return type(module) is NewGELUActivation
 
 
 def tanh_gelu(_module: nn.Module, inputs: Tensor) -> Tensor:
     return nn.functional.gelu(inputs, approximate="tanh")
+
+
+def compare_gelu(probe: Probe) -> Comparison:
+    return Comparison.of_forward(NewGELUActivation(), tanh_gelu, probe.random(probe.tokens, probe.width, seed=1))

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.adapters import NAME
+from orchestrator.models.kernels.self_check import Comparison, Probe
 from orchestrator.models.quantization import NF4Linear
 
 Tensor = torch.Tensor
@@ -18,33 +20,53 @@ def is_plain_lora(module: Any) -> bool:
         type(module) is lora.Linear
         and type(module.base_layer) in (nn.Linear, Conv1D, NF4Linear)
         and not module.lora_variant
-        and isinstance(module.lora_dropout[NAME], nn.Identity)
     )
 
 
 def fused_lora(layer: lora.Linear, inputs: Tensor) -> Tensor:
     """It calls none of the layer's modules, so ZeRO-3 would not gather their weights."""
-    down, up = layer.lora_A[NAME].weight, layer.lora_B[NAME].weight
-    outputs = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), down, up, layer.scaling[NAME], layer.base_layer)
+    down, up, dropout = layer.lora_A[NAME].weight, layer.lora_B[NAME].weight, layer.lora_dropout[NAME]
+    rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = _Product.apply(rows, down, up, layer.scaling[NAME], rate, layer.base_layer)
     return outputs.view(*inputs.shape[:-1], -1)
 
 
 def _matrix(base: Any) -> Tensor:
-    """Outputs × inputs."""
-    return base.matrix() if isinstance(base, NF4Linear) else base.weight.T if isinstance(base, Conv1D) else base.weight
+    """Gives the frozen weight as [outputs, inputs]."""
+    if isinstance(base, NF4Linear):
+        return base.matrix()
+    return base.weight.T if isinstance(base, Conv1D) else base.weight
 
 
 class _Product(torch.autograd.Function):
+    """Under dropout it keeps the mask and the inputs, which neighbouring layers share, and not a dropped copy."""
+
     @staticmethod
-    def forward(context: Any, inputs: Tensor, down: Tensor, up: Tensor, scale: float, base: Any) -> Tensor:
-        low = (inputs @ down.T).mul_(scale)
-        context.save_for_backward(inputs, low, down, up)
-        context.scale, context.base = scale, base
+    def forward(context: Any, inputs: Tensor, down: Tensor, up: Tensor, scale: float, rate: float, base: Any) -> Tensor:
+        dropped, kept = torch.native_dropout(inputs, rate, True) if rate else (inputs, None)
+        low = (dropped @ down.T).mul_(scale)
+        del dropped
+        context.save_for_backward(inputs, kept, low, down, up)
+        context.scale, context.base = scale / (1 - rate), base
         return nn.functional.linear(inputs, _matrix(base), base.bias).addmm_(low, up.T)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, low, down, up = context.saved_tensors
+        inputs, kept, low, down, up = context.saved_tensors
         of_low = (gradient @ up).mul_(context.scale)
-        of_inputs = (gradient @ _matrix(context.base)).addmm_(of_low, down) if context.needs_input_grad[0] else None
-        return of_inputs, of_low.T @ inputs, gradient.T @ low, None, None
+        of_down = of_low.T @ (inputs if kept is None else inputs * kept)
+        of_inputs = None
+        if context.needs_input_grad[0] and kept is None:
+            of_inputs = (gradient @ _matrix(context.base)).addmm_(of_low, down)
+        elif context.needs_input_grad[0]:
+            of_inputs = (of_low @ down).mul_(kept).addmm_(gradient, _matrix(context.base))
+        return of_inputs, of_down, gradient.T @ low, None, None, None
+
+
+def compare_lora(probe: Probe) -> Comparison:
+    def build() -> nn.Module:
+        config = LoraConfig(r=16, lora_alpha=32, target_modules=["0"])
+        return inject_adapter_in_model(config, nn.Sequential(nn.Linear(probe.width, probe.width)), NAME)[0]
+
+    return Comparison.of_forward(probe.filled(build), fused_lora, probe.random(probe.tokens, probe.width, seed=1))

@@ -1,35 +1,90 @@
-"""Holding another library's kernel against our own code, on this worker, before it is trusted."""
+"""Holding a kernel against the code that it replaces, on the device where it is to run."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
-
-from orchestrator.spec.errors import first_words
+from torch import nn
 
 Tensor = torch.Tensor
 
-_TOLERANCE = {torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # Triton multiplies fp32 in TF32
+TOLERANCE = {torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+"""Of the relative error. Other libraries' Triton kernels multiply fp32 in TF32."""
+_TIMED_CALLS = 5
 
 
-def fault_of(kernel: Callable[..., Tensor], reference: Callable[..., Tensor], operands: list[Tensor]) -> str | None:
-    """What is wrong with it, or None if its outputs and gradients are the reference's."""
-    try:
-        found, expected = (_outputs_and_gradients(function, operands) for function in (kernel, reference))
-        error = torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).max().item()
-    except Exception as failure:  # a build for another torch or CUDA fails in any way
-        return f"is broken ({first_words(failure)})"
-    is_right = error <= _TOLERANCE[operands[0].dtype]
-    return None if is_right else f"gives wrong results (off by {error:.0%} in a self-check)"
+class Probe(NamedTuple):
+    """Where a kernel is tried, and at what size. The default size passes a chunk's end and divides no block."""
+
+    device: torch.device
+    dtype: torch.dtype
+    tokens: int = 75
+    width: int = 24
+    """Stands for the model's hidden size."""
+
+    def random(self, *shape: int, seed: int = 0) -> Tensor:
+        """Drawn without touching the generators that training uses."""
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=self.device).to(self.dtype)
+
+    def randoms(self, *shapes: Sequence[int]) -> list[Tensor]:
+        return [self.random(*shape, seed=seed) for seed, shape in enumerate(shapes, start=1)]
+
+    def continues(self) -> Tensor:
+        """[1, tokens], false where each of three packed examples begins. The second is one token long."""
+        times = torch.arange(self.tokens, device=self.device)[None]
+        return (times != 0) & (times != self.tokens // 3) & (times != self.tokens // 3 + 1)
+
+    def filled(self, build: Callable[[], nn.Module]) -> nn.Module:
+        """Builds a module, with random weights that keep the size of what passes through."""
+        with torch.device("meta"):
+            module = build().to(self.dtype)
+        module.to_empty(device=self.device)
+        for seed, weight in enumerate(module.parameters(), start=100):
+            fan_in = weight.shape[1] if weight.ndim > 1 else 1
+            weight.detach().copy_(self.random(*weight.shape, seed=seed) / fan_in**0.5)
+        return module
 
 
-def random_operands(shapes: list[tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+@dataclass(frozen=True)
+class Comparison:
+    """A kernel and its reference, as functions of the same operands. Gradients are also taken of `weights`."""
 
+    kernel: Callable[..., Tensor]
+    reference: Callable[..., Tensor]
+    operands: Sequence[Tensor]
+    weights: Sequence[Tensor] = ()
 
-def _outputs_and_gradients(function: Callable[..., Tensor], operands: list[Tensor]) -> list[Tensor]:
-    leaves = [operand.clone().requires_grad_() for operand in operands]
-    with torch.enable_grad():
-        outputs = function(*leaves)
-    (gradient,) = random_operands([outputs.shape], outputs.device, outputs.dtype)
-    return [it.float() for it in (outputs.detach().clone(), *torch.autograd.grad(outputs, leaves, gradient))]
+    @classmethod
+    def of_forward(cls, module: nn.Module, forward: Callable[..., Tensor], inputs: Tensor) -> "Comparison":
+        trained = [weight for weight in module.parameters() if weight.requires_grad]
+        return cls(partial(forward, module), module.forward, [inputs], trained)
+
+    def error(self) -> float:
+        """The largest relative error among the output and all gradients. It is NaN if one of them is."""
+        found, expected = self._results(self.kernel), self._results(self.reference)
+        errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(found, expected, strict=True)]
+        return torch.stack(errors).max().item()
+
+    def seconds(self, function: Callable[..., Tensor]) -> float:
+        """The quickest of a few passes forward and back, so that the first one's compiling does not count."""
+        leaves = [operand.clone().requires_grad_() for operand in self.operands]
+        seconds = []
+        for _ in range(_TIMED_CALLS):
+            started = time.perf_counter()
+            with torch.enable_grad():
+                outputs = function(*leaves)
+            gradients = torch.autograd.grad(outputs, [*leaves, *self.weights], outputs.detach())
+            gradients[0].flatten()[0].item()  # waits for the device
+            seconds.append(time.perf_counter() - started)
+        return min(seconds)
+
+    def _results(self, function: Callable[..., Tensor]) -> list[Tensor]:
+        leaves = [operand.clone().requires_grad_() for operand in self.operands]
+        with torch.enable_grad():
+            outputs = function(*leaves)
+        gradient = Probe(outputs.device, outputs.dtype).random(*outputs.shape)
+        return [outputs.detach().clone(), *torch.autograd.grad(outputs, [*leaves, *self.weights], gradient)]

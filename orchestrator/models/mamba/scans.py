@@ -1,4 +1,4 @@
-"""Our own scans. Both compute, in fp32 and a chunk of tokens at a time,
+"""The reference scans, in PyTorch. Both compute, in fp32 and a chunk of tokens at a time,
 
     h[t] = exp(step[t] * rates) * h[t - 1] + step[t] * inputs[t] * writes[t]        y[t] = h[t] · reads[t]
 
@@ -20,15 +20,21 @@ Tensor = torch.Tensor
 
 
 def selective_scan(
-    inputs: Tensor, step: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor | None = None
+    inputs: Tensor,
+    step: Tensor,
+    rates: Tensor,
+    writes: Tensor,
+    reads: Tensor,
+    state: Tensor | None = None,
+    continues: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Mamba's. Gives y, and the last state, through which no gradient flows.
 
     Shapes: inputs and step [batch, length, channels]; rates [channels, n]; writes and reads [batch, length, n];
-    state [batch, channels, n].
+    state [batch, channels, n]; continues [batch, length], false where the state starts anew.
     """
     start = rates.new_zeros(len(inputs), *rates.T.shape) if state is None else state.mT
-    outputs, last = _SelectiveScan.apply(inputs, step, rates.T.contiguous(), writes, reads, start)
+    outputs, last = _SelectiveScan.apply(inputs, step, rates.T.contiguous(), writes, reads, start, continues)
     return outputs, last.mT
 
 
@@ -36,9 +42,13 @@ def _chunks_of(inputs: Tensor, state: Tensor) -> list[slice]:
     return chunks(inputs.shape[1], max(_FEWEST_TOKENS, min(_MOST_TOKENS, _STATES_IN_A_CHUNK // state.numel())))
 
 
-def _states(inputs: Tensor, step: Tensor, rates: Tensor, writes: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+def _states(
+    inputs: Tensor, step: Tensor, rates: Tensor, writes: Tensor, start: Tensor, continues: Tensor | None, chunk: slice
+) -> tuple[Tensor, Tensor]:
     """The decay and the state of each token in a chunk: [tokens, batch, n, channels]."""
     decays = (step[:, :, None] * rates).exp_()
+    if continues is not None:
+        decays.mul_(time_first(continues, chunk)[..., None, None])
     states = (step * inputs)[:, :, None] * writes[..., None]
     states[0].addcmul_(decays[0], start)
     carry_(decays[1:], states, False)
@@ -47,29 +57,28 @@ def _states(inputs: Tensor, step: Tensor, rates: Tensor, writes: Tensor, start: 
 
 class _SelectiveScan(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, inputs: Tensor, step: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def forward(context: Any, *operands: Any) -> tuple[Tensor, Tensor]:
+        inputs, step, rates, writes, reads, state, continues = operands
         outputs, parts = inputs.new_empty(inputs.shape), _chunks_of(inputs, state)
         starts = state.new_empty(len(parts), *state.shape)
         for chunk, start in zip(parts, starts, strict=True):
             x, dt, b, c = (time_first(it, chunk) for it in (inputs, step, writes, reads))
-            states = _states(x, dt, rates, b, start.copy_(state))[1]
+            states = _states(x, dt, rates, b, start.copy_(state), continues, chunk)[1]
             outputs[:, chunk] = (c[:, :, None] @ states).squeeze(2).transpose(0, 1)
             state = states[-1].clone()
             del states
-        context.save_for_backward(inputs, step, rates, writes, reads, starts)
+        context.save_for_backward(inputs, step, rates, writes, reads, starts, continues)
         context.mark_non_differentiable(state)
         return outputs, state
 
     @staticmethod
     def backward(context: Any, d_outputs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, step, rates, writes, reads, starts = context.saved_tensors
+        inputs, step, rates, writes, reads, starts, continues = context.saved_tensors
         gradients = [it.new_empty(it.shape) for it in (inputs, step, writes, reads)]
         d_rates, d_later = torch.zeros_like(rates), torch.zeros_like(starts[0])
         for chunk, start in reversed(list(zip(_chunks_of(inputs, starts[0]), starts, strict=True))):
             x, dt, b, c, dy = (time_first(it, chunk) for it in (inputs, step, writes, reads, d_outputs))
-            decays, states = _states(x, dt, rates, b, start)
+            decays, states = _states(x, dt, rates, b, start, continues, chunk)
             d_states = dy[:, :, None] * c[..., None]
             d_states[-1] += d_later
             carry_(decays[1:], d_states, True)
@@ -85,7 +94,7 @@ class _SelectiveScan(torch.autograd.Function):
             for whole, part in zip(gradients, (d_written * dt, d_dt, db, dc), strict=True):
                 whole[:, chunk] = part.transpose(0, 1)
             del decays, states, d_states
-        return *gradients[:2], d_rates, *gradients[2:], None
+        return *gradients[:2], d_rates, *gradients[2:], None, None
 
 
 def dual_scan(

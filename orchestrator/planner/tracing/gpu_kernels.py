@@ -1,19 +1,21 @@
 """The kernels that a GPU would choose, where they keep other tensors than the CPU's do."""
 
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
+from orchestrator.models.kernels.features import FLASH, LIGER, MAMBA_SSM, TRITON, Feature
 from orchestrator.models.kernels.flash import WIDEST_FLASH_HEAD
 from orchestrator.spec.hardware import Device
 
 aten = torch.ops.aten
 
-Kernels = Literal["cpu", "unfused", "efficient", "flash"]
-"""A GPU's best kind of attention, or the CPU's own kernels."""
+Kernels = Literal["cpu", "unfused", "efficient", "triton", "flash"]
+"""The CPU's own kernels, or what a GPU has: plain attention, memory-efficient attention, also Triton, also flash."""
 
 
 def kernels_of(device: Device) -> Kernels:
@@ -21,7 +23,25 @@ def kernels_of(device: Device) -> Kernels:
         return "cpu"
     if device.bf16:  # flash attention came with the same generation of cards
         return "flash"
-    return "efficient" if device.kind == "cuda" else "unfused"
+    if device.kind != "cuda":
+        return "unfused"
+    return "triton" if device.fp16 and "P100" not in device.name else "efficient"  # Pascal's one card with fast fp16
+
+
+def expected_features(kernels: Kernels, is_half: bool, insists_on_mamba_ssm: bool) -> list[Feature]:
+    """What the workers will find, given that they have the libraries that this machine has."""
+    if kernels == "cpu":
+        return []
+    features = []
+    if kernels in ("triton", "flash") and find_spec("triton"):
+        features.append(TRITON)
+    if find_spec("liger_kernel"):
+        features.append(LIGER)
+    if kernels == "flash" and is_half:
+        features.append(FLASH)
+    if insists_on_mamba_ssm or find_spec("mamba_ssm"):
+        features.append(MAMBA_SSM)
+    return features
 
 
 class GpuKernels(TorchFunctionMode):
@@ -37,7 +57,7 @@ class GpuKernels(TorchFunctionMode):
     ) -> Any:
         if function is torch.autograd.backward:
             with self:  # recomputed layers need the same kernels
-                return redispatch_function(function, types, arguments, options)
+                return _backward(*arguments, **(options or {}))
         if function is functional.scaled_dot_product_attention:
             function = self._attention
         elif function is functional.dropout:
@@ -72,6 +92,14 @@ class GpuKernels(TorchFunctionMode):
         return aten._scaled_dot_product_efficient_attention(
             query, key, value, bias, torch.is_grad_enabled(), dropout_p, is_causal, scale=scale
         )[0]
+
+
+def _backward(results: Sequence[torch.Tensor], **_defaults: Any) -> None:
+    """Calls autograd's engine itself. `torch.autograd.backward` would only hand the call back to the active mode."""
+    gradients = tuple(torch.ones_like(result) for result in results)
+    torch.autograd.Variable._execution_engine.run_backward(
+        tuple(results), gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def _aligned(mask: torch.Tensor) -> torch.Tensor:

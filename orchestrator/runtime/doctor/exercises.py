@@ -6,7 +6,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from importlib import metadata, util
+from functools import partial
+from importlib import import_module, metadata, util
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +15,8 @@ from packaging.requirements import Requirement
 
 from orchestrator.runtime.cluster.software import LIBRARIES, version
 from orchestrator.runtime.packages import is_met
-from orchestrator.spec.plan import INSTALL_FUSED
+from orchestrator.runtime.probe import GPU_REMEDY, fault_of_gpu
+from orchestrator.spec.kernels import INSTALL_FUSED, TRITON_REMEDY
 
 if TYPE_CHECKING:
     import torch
@@ -64,23 +66,24 @@ def gpus() -> str:
         if not is_hidden and (any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/kfd").exists()):
             raise FaultError(f"there is a GPU, and torch {build} cannot use it")
         raise AbsentError(f"torch {build} sees none, so runs use the CPU")
-    names, matrix = [], torch.randn(64, 64)
+    names = []
     for index in range(torch.cuda.device_count()):
+        _require_no(fault_of_gpu(index))
         card = torch.cuda.get_device_properties(index)
-        try:
-            product = (matrix.cuda(index).abs() @ matrix.cuda(index)).cpu()
-        except RuntimeError as error:
-            kind = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
-            built_for = ", ".join(torch.cuda.get_arch_list())
-            raise FaultError(f"{card.name} ({kind}) fails under torch {build}, which is for {built_for}") from error
-        _require_no(None if torch.allclose(product, matrix.abs() @ matrix, atol=0.1) else f"{card.name} miscalculates")
         names.append(f"{card.name} ({card.total_memory / 2**30:.0f} GiB)")
     return f"{', '.join(names)} under torch {build}"
 
 
+def torchvision() -> str:
+    """transformers imports it if it is there, and one built for another torch then breaks every model."""
+    if not util.find_spec("torchvision"):
+        raise AbsentError("nothing needs it")
+    return f"{import_module('torchvision').__version__} suits this torch"
+
+
 def compiler() -> str:
     if not (program := shutil.which(os.environ.get("CXX", "c++"))):
-        raise AbsentError("only NVMe offload and plan.compile need one")
+        raise AbsentError("NVMe offload and plan.compile need one, and Triton needs a C compiler")
     with tempfile.TemporaryDirectory() as scratch:
         source = "#include <optional>\nint main() { return std::optional<int>().has_value(); }"
         for command in ([program, "-std=c++17", "-x", "c++", "-", "-o", f"{scratch}/probe"], [f"{scratch}/probe"]):
@@ -156,45 +159,31 @@ def four_bits() -> str:
     return f"codes and decodes NF4 on {device.type}"
 
 
-def mamba() -> str:
-    if not util.find_spec("mamba_ssm"):
-        raise AbsentError("Mamba uses our own scan, which is slower on a GPU")
+def kernels(library: str) -> str:
+    """Makes the self-check of every kernel in the table whose first need is this library."""
     import torch
 
-    from orchestrator.models.mamba.kernels import FUSED_SCANS, fault_of_fused
+    from orchestrator.models.kernels.features import FEATURES, features_of
+    from orchestrator.models.kernels.self_check import Probe
+    from orchestrator.models.kernels.table import KERNELS
 
-    for model_type in FUSED_SCANS:
-        _require_no(fault_of_fused(model_type, _device(), torch.float32))
-    return "both scans equal our own"
-
-
-def flash_attention() -> str:
-    import torch
-
-    from orchestrator.models.kernels import flash
-    from orchestrator.models.packing import has_flash_attention
-
-    if not has_flash_attention(_device(), torch.bfloat16):
-        raise AbsentError("it needs an Ampere card or later; packed examples are attended one by one")
-    _require_no(flash.fault_of_attention(_device(), torch.bfloat16))
-    return "equals attention by example"
-
-
-def liger_kernels() -> str:
-    import torch
-
-    from orchestrator.models.kernels import liger
-
-    if not liger.has_liger(_device()):
-        raise AbsentError("our own norms are used")
-    _require_no(liger.fault_of_liger(_device(), torch.float32))
-    return "its RMSNorm and SwiGLU equal ours"
+    device = _device()
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    probe = Probe(device, torch.bfloat16 if has_bf16 else torch.float32)
+    checked = [kernel for kernel in KERNELS if kernel.needs[:1] == (FEATURES[library],)]
+    for feature in checked[0].needs:
+        if feature not in features_of(device, probe.dtype):
+            raise AbsentError(feature.lack)
+    faults = [f"{kernel.name} {fault}" for kernel in checked if (fault := kernel.fault(probe))]
+    _require_no("; ".join(faults))
+    return f"{', '.join(kernel.name for kernel in checked)}: as the reference"
 
 
 EXERCISES = {
     "versions": Exercise(versions, "pip install --constraint constraints.txt finetune-orchestrator"),
-    "GPUs": Exercise(
-        gpus, "For a GPU, install a driver, and a build of torch for it. Before sm_75, that for CUDA 12.6."
+    "GPUs": Exercise(gpus, GPU_REMEDY),
+    "torchvision": Exercise(
+        torchvision, "If it is broken: pip uninstall torchvision, or install the one for this torch"
     ),
     "compiler": Exercise(compiler, "apt install g++, or name one in CXX"),
     "DeepSpeed": Exercise(training, _REINSTALL),
@@ -203,7 +192,8 @@ EXERCISES = {
     ),
     "DeepSpeed async_io": Exercise(nvme, "apt install libaio-dev g++"),
     "bitsandbytes": Exercise(four_bits, _REINSTALL),
-    "flash attention": Exercise(flash_attention, ""),
-    "liger-kernel": Exercise(liger_kernels, "With a GPU: pip install liger-kernel"),
-    "mamba-ssm": Exercise(mamba, INSTALL_FUSED),
+    "flash attention": Exercise(partial(kernels, "flash attention"), ""),
+    "Triton": Exercise(partial(kernels, "Triton"), TRITON_REMEDY),
+    "Liger": Exercise(partial(kernels, "Liger"), ""),
+    "mamba-ssm": Exercise(partial(kernels, "mamba-ssm"), INSTALL_FUSED),
 }

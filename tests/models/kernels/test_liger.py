@@ -1,0 +1,110 @@
+"""Liger's real kernels, under Triton's interpreter, in the models that get them."""
+
+import gc
+import itertools
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoConfig, AutoModelForCausalLM
+from triton.runtime.interpreter import GridExecutor
+
+from orchestrator.models.kernels.features import LIGER, TRITON
+from orchestrator.models.kernels.self_check import Probe
+from orchestrator.models.kernels.table import KERNELS, Setting, install, preferred
+from orchestrator.models.network import Network
+from orchestrator.models.packing import prepare_for_packing
+from orchestrator.planner.subject import Row
+from orchestrator.tasks.next_token import next_token
+from tests.support.interpreter import interpreted
+from tests.support.tiny import CONFIGS
+
+LIGERS = {kernel.name: kernel for kernel in KERNELS if LIGER in kernel.needs}
+
+
+def let_the_interpreter_run_liger():
+    """It hands a kernel its float arguments as Python's, where the compiler makes tensors, and has no libdevice."""
+    import liger_kernel.ops.rms_norm
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = getattr(interpreter._implicit_cvt, "original", interpreter._implicit_cvt)
+
+    def also_floats(argument):
+        if isinstance(argument, float):
+            return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+        return convert(argument)
+
+    also_floats.original = convert
+    interpreter._implicit_cvt = also_floats
+    liger_kernel.ops.rms_norm.rsqrt = lambda values: tl.rsqrt(values)
+
+
+@pytest.mark.parametrize("name", LIGERS)
+@interpreted
+def test_each_passes_its_self_check(name):
+    let_the_interpreter_run_liger()
+    assert LIGERS[name].compare(Probe(torch.device("cpu"), torch.float32, tokens=7)).error() < 1e-5
+
+
+def loss_of(family, packing, lengths=(7, 3), **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **CONFIGS["llama"] | {"num_hidden_layers": 1} | changes)
+    network = Network(AutoModelForCausalLM.from_config(config))
+    prepare_for_packing(network.model)
+    task = next_token(config, packing)
+    examples = [Row(n, 0, 2).example() | {"input_ids": torch.randint(259, (n,)).numpy()} for n in lengths]
+    return network, lambda: task.loss_sum(network, task.collate(examples))
+
+
+@pytest.mark.parametrize(
+    ("family", "packing", "changes"),
+    [
+        ("llama", True, {}),
+        ("qwen3", True, {}),
+        ("granite", False, {"attention_multiplier": 0.3}),
+        ("qwen2", False, {}),
+        ("mistral", False, {"sliding_window": 4}),
+    ],
+    ids=str,
+)
+@interpreted
+def test_a_model_gives_the_same_loss_gradients_and_answer_with_them(family, packing, changes):
+    let_the_interpreter_run_liger()
+    network, compute = loss_of(family, packing, **changes)
+    results, kernels = [], preferred(network, Setting(packing=packing), [LIGER, TRITON])
+    assert LIGERS.keys() < {kernel.name for kernel in kernels}
+    for chosen in (kernels, []):
+        install(network, chosen)
+        loss = compute()
+        answer = network.model.generate(torch.tensor([[5, 6]]), max_new_tokens=2, do_sample=False)
+        results.append((loss, *torch.autograd.grad(loss, list(network.parameters())), answer))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@interpreted
+def test_their_shape_rules_take_the_memory_that_they_do():
+    let_the_interpreter_run_liger()
+    network, compute = loss_of("llama", True, lengths=(40,), hidden_size=128, intermediate_size=448, head_dim=32)
+    network.requires_grad_(False).model.get_input_embeddings().requires_grad_(True)
+    peaks, launch = [], GridExecutor.__call__
+
+    def launch_and_let_go(*arguments, **options):
+        """The interpreter leaves a kernel's tensors in reference cycles."""
+        launch(*arguments, **options)
+        gc.collect()
+
+    gc.freeze()
+    for tracing in (False, True):
+        install(network, LIGERS.values(), tracing)
+        network.zero_grad()
+        with (
+            patch.object(GridExecutor, "__call__", launch_and_let_go),
+            profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
+        ):
+            compute().backward()
+        events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+        peaks.append(max(itertools.accumulate(it.nbytes() for it in sorted(events, key=lambda it: it.start_ns()))))
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.01), peaks
