@@ -1,20 +1,35 @@
-"""Chats in OpenAI's and ShareGPT's spelling, brought into the form that chat templates read."""
+"""Chats as tools and APIs spell them, brought into the form that chat templates read."""
 
-import json
+import re
 from typing import Any, NamedTuple
 
-from orchestrator.data.columns import as_text, is_missing
-from orchestrator.data.rows import RowError, measured, shown
+from orchestrator.data.calls import calls_in_text, read_call, read_tools, without_padding
+from orchestrator.data.columns import as_text, is_missing, parsed, truth_of
+from orchestrator.data.parts import as_messages
+from orchestrator.data.rows import RowError, shown
 
 Message = dict[str, Any]
 
+REASONING = "reasoning_content"
+
+_CALLERS = ("function_call", "tool_call", "tool_calls")
+_RESULTS = ("tool", "function", "observation", "ipython", "environment", "tool_response", "tool_result")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys((*_RESULTS, "function_response"), "tool"),
 }
-_RESPELT_KEYS = {"role", "from", "content", "value", "weight", "tool_calls", "function_call"}
+_REASONING_KEYS = (REASONING, "thinking", "reasoning", "thought")
+_FLAGS_OF_LEARNING = (
+    *("weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight"),
+    *("train", "training", "trainable", "learn", "label"),
+)
+_FLAGS_OF_SKIPPING = ("masked",)
+_LOOKS_LIKE_FLAG = re.compile(r"(^|_)(loss|train\w*|learn\w*|mask\w*|weights?|skip\w*|ignore\w*|supervise\w*)(_|$)")
+_RESPELT_KEYS = {"role", "from", "content", "value", "refusal", "tool_calls", "function_call", *_REASONING_KEYS}
+_KEYS_WITHOUT_MEANING = {"role", "content", REASONING, "tool_calls", "tool_call_id", "id", "type", "status"}
+_INLINE = re.compile(r"(\s*<think>\s*|(?=.*?\n</think>))(.*?)</think>(\s*)(.*)", re.DOTALL)
 
 
 class Chat(NamedTuple):
@@ -22,23 +37,71 @@ class Chat(NamedTuple):
     trained: list[int]
     """The positions of the messages that are learned."""
     tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] | None = None
+    """The row's `chat_template_kwargs`."""
+    remarks: frozenset[str] = frozenset()
+    """What the user should hear of, as the kinds of `notices.py`."""
 
 
-def read_chat(turns: Any, column: str, *, tools: Any = None, system: str = "", given_turns: int = 0) -> Chat:
+class Inline(NamedTuple):
+    """An answer that begins with its reasoning in `<think>` tags. Joined, these are the answer as typed."""
+
+    opening: str
+    reasoning: str
+    closing: str
+    text: str
+
+
+def inline_reasoning(content: str) -> Inline | None:
+    """Answers that were sampled after a prompt that ends in `<think>` lack the opening tag."""
+    match = _INLINE.match(content) if "</think>" in content else None
+    if not match or "<think>" in match[2]:
+        return None
+    reasoning = match[2].rstrip()
+    return Inline(match[1], reasoning, f"{match[2][len(reasoning) :]}</think>{match[3]}", match[4])
+
+
+def other_keys(message: Message) -> list[str]:
+    """The keys that only a template can give a meaning to."""
+    keys = [key for key, value in message.items() if key not in _KEYS_WITHOUT_MEANING and value not in ("", [], {})]
+    return [key for key in keys if key != "name"] if message["role"] == "tool" else keys
+
+
+def read_chat(
+    turns: Any, column: str, *, tools: Any = None, system: str = "", given_turns: int = 0, options: Any = None
+) -> Chat:
     """The first `given_turns` are a prompt: even the assistant's are not learned."""
     turns = listed_turns(turns, column)
-    messages, trained = [], []
+    messages: list[Message] = []
+    learned: list[bool] = []
+    remarks = set()
     for number, turn in enumerate(turns, start=1):
         try:
-            message = _message(turn)
+            for part in as_messages(turn):
+                message, flag = _message(part), _flag(part)
+                is_learned = message["role"] == "assistant" and number > given_turns and flag is not False
+                if flag and message["role"] != "assistant" and "weight" not in part:  # many sets weight every turn 1
+                    remarks.add("learned_prompt")
+                # A call belongs to the turn before it, unless that is the prompt's or its own flag says otherwise.
+                may_differ = flag is not None or number == given_turns + 1
+                if messages and _continues(messages[-1], part) and not (may_differ and is_learned != learned[-1]):
+                    messages[-1] = _joined(messages[-1], message)
+                    continue
+                messages.append(message)
+                learned.append(is_learned)
         except RowError as error:
             raise RowError(f"message {number} of {shown(column)}: {error.reason}") from None
-        if system and number == 1 and message != {"role": "system", "content": system}:
-            messages.append({"role": "system", "content": system})
-        if message["role"] == "assistant" and number > given_turns and turn.get("weight") != 0:
-            trained.append(len(messages))
-        messages.append(message)
-    return Chat(messages, trained, _tools(tools))
+    if system and messages and messages[0] != {"role": "system", "content": system}:
+        messages.insert(0, {"role": "system", "content": system})
+        learned.insert(0, False)
+    offered, is_padded = read_tools(tools)
+    is_padded = is_padded or any(_has_null_keys(turn) for turn in turns)
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            if not without_padding(call["function"], offered, is_padded):
+                remarks.add("null_arguments")
+    trained = [index for index, is_learned in enumerate(learned) if is_learned]
+    return Chat(messages, trained, offered, _options(options), frozenset(remarks))
 
 
 def listed_turns(value: Any, column: str) -> list[Any]:
@@ -48,65 +111,94 @@ def listed_turns(value: Any, column: str) -> list[Any]:
     return turns
 
 
-def parsed(value: Any, what: str) -> Any:
-    """Lists and objects come as JSON text in CSV files, and in the arguments of tool calls."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return measured((0, 0), {what: json.loads(value)}).cells[what]
-    except (ValueError, RecursionError):
-        raise RowError(f"{what} holds {shown(value)}, which is not valid JSON. Write it with json.dumps.") from None
-    except RowError as error:
-        raise RowError(error.reason) from None
+def _speaker(turn: Message) -> str:
+    return str(turn.get("role") or turn.get("from")).strip().lower()
 
 
-def _message(turn: Any) -> Message:
-    if not isinstance(turn, dict) or not turn.keys() & {"role", "from"}:
-        raise RowError(f"{shown(turn)} is not a message. One has role and content, or from and value.")
-    speaker = str(turn.get("role") or turn.get("from")).strip().lower()
+def _message(turn: Message) -> Message:
+    speaker = _speaker(turn)
     if speaker not in _ROLES:
         raise RowError(f"{shown(speaker)} is not a role. Use system, user, assistant or tool.")
-    if turn.get("weight") not in (None, 0, 1):
-        raise RowError(f"weight is {shown(turn['weight'])}. Use 1 to learn a message and 0 to pass over it.")
-    content = turn["value"] if turn.get("content") is None and "value" in turn else turn.get("content")
-    calls = turn.get("tool_calls") or turn.get("function_call")
-    if speaker == "function_call":
-        calls, content = content, None
-    if content is None and not calls:
+    content = _one_of(turn, ("content", "value", "refusal"), "text")
+    reasoning = _one_of(turn, _REASONING_KEYS, "reasoning")
+    calls = _one_of(turn, ("tool_calls", "function_call"), "calls")
+    if speaker in _CALLERS and not calls:
+        content, calls = calls_in_text(content)
+    if content is None and not calls and not reasoning:
         raise RowError("it has no content. Fill it in, or remove the message.")
-    message: Message = {"role": _ROLES[speaker], "content": "" if content is None else _text(content)}
+    message: Message = {"role": _ROLES[speaker], "content": "" if content is None else as_text(content, "content")}
+    calls = parsed(calls, "the tool call") if calls else None
+    if message["role"] != "assistant" and (calls or reasoning):
+        what = "tool calls" if calls else "reasoning"
+        raise RowError(f"it has {what}, but its role is {message['role']}. Move that into the assistant's message.")
     if calls:
-        calls = parsed(calls, "the tool call")
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message | {key: value for key, value in turn.items() if key not in _RESPELT_KEYS and value is not None}
+        message["tool_calls"] = [read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if reasoning and (text := as_text(reasoning, "reasoning")).strip():
+        inline = inline_reasoning(message["content"])
+        if inline and inline.reasoning.strip() in ("", text.strip()):  # some exports have it in both places
+            message["content"] = inline.text
+        message[REASONING] = text
+    others = turn.keys() - _RESPELT_KEYS - {*_FLAGS_OF_LEARNING, *_FLAGS_OF_SKIPPING}
+    return message | {key: value for key, value in turn.items() if key in others and value is not None}
 
 
-def _text(content: Any) -> str:
-    if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
-        return as_text(content, "content")
-    if others := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
-        raise RowError(f"it has a part of type {shown(others[0])}, and only text can be learned. Remove that part.")
-    return "".join(part["text"] for part in content)
+def _one_of(turn: Message, keys: tuple[str, ...], what: str) -> Any:
+    """The value of whichever of these spellings the message uses."""
+    given = [key for key in keys if not is_missing(turn.get(key))]
+    filled = [key for key in given if turn[key] not in ("", [], {})]
+    for key in filled[1:]:
+        if turn[key] != turn[filled[0]]:
+            raise RowError(f"it has {what} in both {shown(filled[0])} and {shown(key)}. Keep one.")
+    return turn[(filled or given)[0]] if given else None
 
 
-def _call(call: Any) -> dict[str, Any]:
-    call = _with_function(call, "tool call")
-    # Templates write the arguments as JSON themselves, and would quote text a second time.
-    arguments = parsed(call["function"].get("arguments") or {}, "'arguments' of a tool call")
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+def _flag(turn: Message) -> bool | None:
+    """Whether the message is to be learned, if it says so."""
+    flags = set()
+    for key, value in turn.items():
+        if key in _RESPELT_KEYS or is_missing(value):
+            continue
+        if key in _FLAGS_OF_LEARNING or key in _FLAGS_OF_SKIPPING:
+            if (truth := truth_of(value)) is None:
+                raise RowError(f"{key} is {shown(value)}. Use weight: 1 to learn a message and 0 to pass over it.")
+            flags.add(truth != (key in _FLAGS_OF_SKIPPING))
+        elif _LOOKS_LIKE_FLAG.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()):
+            raise RowError(
+                f"it has the key {shown(key)}, which seems to say what is learned, and is not read. Use weight: 1 to "
+                "learn a whole message and 0 to pass over it, or rename the key."
+            )
+    if len(flags) > 1:
+        raise RowError("one of its keys says that it is learned, and another that it is not. Keep one.")
+    return flags.pop() if flags else None
 
 
-def _tools(value: Any) -> list[dict[str, Any]] | None:
+def _continues(previous: Message, turn: Message) -> bool:
+    """ms-swift and OpenAI's Responses API give reasoning, text and each call of one turn as items of their own."""
+    if previous["role"] != "assistant" or _ROLES[_speaker(turn)] != "assistant":
+        return False
+    is_only_reasoning = REASONING in previous and not previous["content"] and "tool_calls" not in previous
+    return is_only_reasoning or _speaker(turn) in _CALLERS
+
+
+def _joined(first: Message, second: Message) -> Message:
+    joined = first | second
+    joined["content"] = "\n".join(filter(None, (first["content"], second["content"])))
+    if REASONING in first and REASONING in second:
+        joined[REASONING] = f"{first[REASONING]}\n\n{second[REASONING]}"
+    if "tool_calls" in first:
+        joined["tool_calls"] = first["tool_calls"] + second.get("tool_calls", [])
+    return joined
+
+
+def _has_null_keys(turn: Message) -> bool:
+    """Arrow gives every message the keys of all others, so a user's message with null calls has been through it."""
+    return _speaker(turn) in ("user", "human") and turn.get("tool_calls", ()) is None
+
+
+def _options(value: Any) -> dict[str, Any] | None:
     if is_missing(value) or value == "":
         return None
-    tools = parsed(value, "the column of tools")
-    if not isinstance(tools, list):
-        raise RowError(f"the tools are {shown(tools)}, not a list of functions.")
-    return [_with_function(parsed(tool, "a tool"), "tool") for tool in tools] or None
-
-
-def _with_function(value: Any, kind: str) -> dict[str, Any]:
-    wrapped = value if isinstance(value, dict) and "function" in value else {"function": value}
-    if not isinstance(wrapped["function"], dict) or not isinstance(wrapped["function"].get("name"), str):
-        raise RowError(f"the {kind} {shown(value)} has no name. It needs {{'function': {{'name': ...}}}}.")
-    return wrapped if "type" in wrapped else {"type": "function", **wrapped}
+    options = parsed(value, "the column 'chat_template_kwargs'")
+    if not isinstance(options, dict):
+        raise RowError(f"chat_template_kwargs is {shown(options)}, not an object such as {{'enable_thinking': false}}.")
+    return {name: option for name, option in options.items() if option is not None} or None

@@ -8,10 +8,11 @@ import unicodedata
 from collections.abc import Collection
 from typing import Any
 
-from orchestrator.data.rows import Cells, RowError, printable, shown
+from orchestrator.data.rows import Cells, RowError, measured, printable, shown
 from orchestrator.spec.errors import did_you_mean
 
 _MOST_NAMES_LISTED = 12
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 def folded(name: str) -> str:
@@ -55,6 +56,23 @@ def listed(names: Collection[str]) -> str:
 
 def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def truth_of(value: Any) -> bool | None:
+    """True or false as JSON, Python and spreadsheets write them. None for any other value."""
+    return _TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def parsed(value: Any, what: str) -> Any:
+    """Lists and objects come as JSON text in CSV files, and in the arguments of tool calls."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return measured((0, 0), {what: json.loads(value)}).cells[what]
+    except (ValueError, RecursionError):
+        raise RowError(f"{what} holds {shown(value)}, which is not valid JSON. Write it with json.dumps.") from None
+    except RowError as error:
+        raise RowError(error.reason) from None
 
 
 def as_text(value: Any, column: str) -> str:

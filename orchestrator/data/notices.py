@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 
 from orchestrator.data.cache import Entry
-from orchestrator.data.columns import listed
-from orchestrator.data.layouts.supervised import ALPACA, ALPACA_AS_CHATS, WITH_TOOLS
-from orchestrator.data.rows import Place, shown
+from orchestrator.data.columns import folded, listed
+from orchestrator.data.layouts.conversations import WITH_TOOLS
+from orchestrator.data.layouts.supervised import ALPACA, ALPACA_AS_CHATS
+from orchestrator.data.layouts.unread import LIKELY_MEANT
+from orchestrator.data.rows import shown
 from orchestrator.data.sources import Source
+from orchestrator.data.tally import Tally
 from orchestrator.spec.errors import DataError
 from orchestrator.spec.events import Notice
 
@@ -17,30 +20,50 @@ _TOKENS_OF_A_CHARACTER_WORTH_A_WARNING = 1.2
 
 # For each kind that is noted in a tally: what it counts, what happened to them, and the remedy.
 _WORDS = {
-    "truncated": ("row", "cut to data.max_length", "Raise it to keep their ends."),
-    "overlong": ("row", "dropped for being longer than data.max_length", ""),
-    "no_room": ("row", "dropped, as data.max_length ends before the first trained token", "Raise it."),
+    "truncated": ("row", "cut to {limit}", "{raise_it} to keep their ends."),
+    "overlong": ("row", "dropped for being longer than {limit}", ""),
+    "no_room": ("row", "dropped, as {limit} ends before the first trained token", "{raise_it}."),
     "no_answer": ("row", "dropped for having no token to learn", "A chat needs an assistant's turn with a prompt."),
     "empty": ("row", "dropped for having no text", ""),
     "empty_answer": ("row", "with an empty answer", "They teach the model to stop at once."),
     "empty_text": ("row", "with no text", ""),
     "empty_prompt": ("row", "with nothing in the columns of the prompt", ""),
-    "cut_prompt": ("row", "with the start of the prompt cut off at data.max_length", "Raise it to keep them whole."),
+    "cut_prompt": ("row", "with the start of the prompt cut off at {limit}", "{raise_it} to keep them whole."),
     "same_answers": (
         "row",
-        "with two answers that are the same, at least up to data.max_length",
+        "with two answers that are the same, at least up to {limit}",
         "Such a row cannot teach which is better.",
     ),
     "undesirable": (
         "row",
         "with label: false",
-        "In preference data that marks a bad answer, yet it is learned like any other. Remove such rows.",
+        "In preference data that marks a bad answer, which sft would learn like any other. Remove those rows. If the "
+        "column means something else, rename it, or read it in data.prompt or data.completion.",
     ),
     "split_token": (
         "row",
-        "with one token for both the end of the prompt and the start of the answer",
-        "At inference the prompt ends in another token. Move a space at its end to the start of the answer.",
+        "with one token for both the end of the prompt and the start of the answer, if they are read as one text",
+        "They are tokenized apart, as at inference. A model learns more easily if a space at the end of the prompt is "
+        "moved to the start of the answer.",
     ),
+    "no_reasoning": (
+        "chat",
+        "without reasoning, where the chat template's prompt opens a block for it",
+        "They teach the model to close that block at once. If the template has a switch for answers without reasoning, "
+        "set it in data.chat_template_kwargs, as in {{enable_thinking: false}}.",
+    ),
+    "tool_details": (
+        "chat",
+        "with tools whose allowed values or nested parameters the chat template does not write",
+        "The model does not get them at inference either. data.chat_template: chatml writes all of a schema.",
+    ),
+    "null_arguments": (
+        "chat",
+        "with a null among the arguments of a call, which is learned",
+        "If a table has padded them, add the column 'tools', whose schemas tell which arguments are real.",
+    ),
+    "learned_prompt": ("chat", "with a prompt's turn marked to be learned", "Only the assistant's turns can be."),
+    "closing_turns": ("chat", "with messages after the last learned turn", "Those teach nothing and are left out."),
     "opening_turn": ("chat", "opened by the assistant", "That turn has no prompt and is not learned."),
     "split_chat": ("chat", "made into several examples, so that each turn has the prompt it gets at inference", ""),
     "decomposed": (
@@ -63,13 +86,23 @@ _WORDS = {
     "empty_file": ("file", "without rows", ""),
 }
 _ALPACA_WORDING = {ALPACA: "Stanford Alpaca's prompt", ALPACA_AS_CHATS: "the chat template"}
-_NO_CAUSE_FOR_CONCERN = {"overlong", "split_chat", "opening_turn", "repeated_header"}
+_NO_CAUSE_FOR_CONCERN = {"overlong", "split_chat", "opening_turn", "closing_turns", "repeated_header"}
 
 
 def notices(source: Source, entry: Entry) -> Iterator[Notice]:
     counts = entry.tally.counts
-    for kind, places in entry.tally.places.items():
-        yield Notice(message=_sentence(source, kind, counts, places), warning=kind not in _NO_CAUSE_FOR_CONCERN)
+    for kind in entry.tally.places:
+        if kind != "undesirable" or _has_bad_answers(entry.tally):
+            yield Notice(message=_sentence(source, kind, entry.tally), warning=kind not in _NO_CAUSE_FOR_CONCERN)
+    if columns := entry.tally.unread_columns:
+        yield Notice(
+            message=f"{source.short_name}: columns that nothing reads: {listed(columns)}. If one belongs in the "
+            "examples, put it into a template of the data section, or into a message.",
+            warning=any(folded(column) in LIKELY_MEANT for column in columns),
+        )
+    if keys := entry.tally.unread_keys:
+        message = f"{source.short_name}: keys of messages or of chat_template_kwargs that the template does not read"
+        yield Notice(message=f"{message}: {listed(sorted(keys))}.", warning=True)
     if wording := next((_ALPACA_WORDING[name] for name in entry.tally.layouts if name in _ALPACA_WORDING), None):
         yield Notice(message=f"{source.short_name}: Alpaca rows are put into {wording}. Prompt the model in that way.")
     if source.passed_over:
@@ -113,14 +146,28 @@ def require_usable(source: Source, entry: Entry) -> None:
         raise DataError(f"{source.name}: no row has the column {shown(source.layouts.keys['tools'])} of data.tools.")
     if not entry.examples or 2 * (tally.counts["no_room"] + tally.counts["no_answer"]) > rows:
         kinds = [kind for kind in DROPPED_KINDS if kind in tally.places]
-        reasons = " ".join(_sentence(source, kind, tally.counts, tally.places[kind]) for kind in kinds)
+        reasons = " ".join(_sentence(source, kind, tally) for kind in kinds)
         longest = f" The longest example has {max(tally.lengths):,} tokens." if tally.lengths else ""
         verdict = "most rows give no example" if entry.examples else "no row gives an example"
         raise DataError(f"{source.short_name}: {verdict}. {reasons}{longest}")
 
 
-def _sentence(source: Source, kind: str, counts: dict[str, int], places: list[Place]) -> str:
-    unit, fate, remedy = _WORDS[kind]
+def refuse_bad_answers(source: Source, entry: Entry) -> None:
+    if _has_bad_answers(entry.tally):
+        raise DataError(_sentence(source, "undesirable", entry.tally))
+
+
+def _has_bad_answers(tally: Tally) -> bool:
+    """In a column of classes, 0 is a class like any other."""
+    return bool(tally.counts["false_labels"] or (tally.counts["undesirable"] and not tally.counts["other_labels"]))
+
+
+def _sentence(source: Source, kind: str, tally: Tally) -> str:
+    counts, places = tally.counts, tally.places[kind]
+    limit = {"limit": "data.max_length", "raise_it": "Raise it"}
+    if counts["past_positions"]:
+        limit = {"limit": "the model's context", "raise_it": "Choose a model with a longer one"}
+    unit, fate, remedy = (words.format(**limit) for words in _WORDS[kind])
     count = counts[kind]
     amount = f"{count:,} of {counts['rows']:,} rows" if unit == "row" else f"{count:,} {unit}{'s' * (count > 1)}"
     first = source.describe(places[0])

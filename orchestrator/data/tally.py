@@ -20,6 +20,9 @@ class Tally:
     labels: Counter[str] = field(default_factory=Counter)
     label_places: dict[str, Place] = field(default_factory=dict)
     """Where each label first occurs."""
+    unread_columns: Counter[str] = field(default_factory=Counter)
+    unread_keys: Counter[str] = field(default_factory=Counter)
+    """Keys of messages and of `chat_template_kwargs` that the chat template has no use for."""
 
     @classmethod
     def sum(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -42,6 +45,8 @@ class Tally:
         self.lengths.update(other.lengths)
         self.layouts.update(other.layouts)
         self.labels.update(other.labels)
+        self.unread_columns.update(other.unread_columns)
+        self.unread_keys.update(other.unread_keys)
         for label, place in other.label_places.items():
             self.label_places.setdefault(label, place)
         for kind, places in other.places.items():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from operator import itemgetter
 from typing import Any
 
 from orchestrator.data.columns import as_text, find_column, missing_column
@@ -50,6 +51,16 @@ class Template:
             return "".join(parts)
 
         return fill
+
+    def bind_cell(self, names: Collection[str]) -> Callable[[Cells], Any]:
+        """Like `bind`, but a template that is one column gives that cell as it is, which may be a chat."""
+        fill, column = self.bind(names), self.sole_column(names)
+        return fill if column is None else itemgetter(column)
+
+    @property
+    def name(self) -> str:
+        """For messages: its one field, or else its key."""
+        return self._fields[0] if len(self._fields) == 1 else self._key
 
     def sole_column(self, names: Collection[str]) -> str | None:
         """The column, if the template is nothing but that."""

@@ -36,7 +36,8 @@ def _parts(findings: Findings, ascii_only: bool) -> Iterator[RenderableType]:
         counts = [f"{printable(label)} {rows:,}" for label, rows in findings.labels.items()]
         shown = counts[:_MOST_LABELS] + ["..."] * (len(counts) > _MOST_LABELS)
         yield Text(f"Rows of {len(counts):,} labels: {', '.join(shown)}")
-    limit = f", before cutting at max_length {findings.max_length:,}" if findings.max_length else ""
+    is_cut = findings.histogram[-1].longest > findings.max_length
+    limit = f", before cutting at {findings.max_length:,}" if is_cut else ""
     yield Text(f"\nTokens in an example{limit}", style="bold")
     yield _histogram(findings, "#" if ascii_only else "█")
     marks = ("[[", "]]") if ascii_only else ("⟦", "⟧")
@@ -71,7 +72,7 @@ def _histogram(findings: Findings, cell: str) -> Table:
     tallest = max(bar.examples for bar in findings.histogram)
     for bar in findings.histogram:
         cells = math.ceil(_BAR_CELLS * bar.examples / tallest)
-        is_over = findings.max_length is not None and bar.shortest > findings.max_length
+        is_over = bar.shortest > findings.max_length
         drawn = Text(cell * cells + (" over" if is_over and cells else ""), style="yellow" if is_over else "cyan")
         table.add_row(f"{bar.shortest:,}-{bar.longest:,}", f"{bar.examples:,}", drawn)
     return table

@@ -45,12 +45,13 @@ def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
     """Sums up data that is already encoded, with so many `examples` of each source."""
     parts, train = prepared.train_parts, prepared.mixture.train
     tally = Tally.sum(part.entry.tally for part in parts)
+    max_length = prepared.max_length or max(tally.lengths)
     return Findings(
         **_counts(train, tally),
         labels={label: tally.labels[label] for label in prepared.labels or sorted(tally.labels, key=int)} or None,
         steps=job.train.total_steps(train.examples),
-        max_length=prepared.max_length,
-        histogram=_histogram(tally.lengths, prepared.max_length or max(tally.lengths)),
+        max_length=max_length,
+        histogram=_histogram(tally.lengths, max_length),
         duplicates=prepared.duplicates,
         unknown_token_rate=tally.counts["unknown_tokens"] / sum(part.entry.tokens for part in parts),
         sources=[

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,11 +13,11 @@ from orchestrator.data.examples import EncodedData, PromptForm
 from orchestrator.data.layouts import Layouts
 from orchestrator.data.layouts.supervised import ALPACA
 from orchestrator.data.mixing import Mixture, mix
-from orchestrator.data.notices import no_rows, notices, require_usable
+from orchestrator.data.notices import no_rows, notices, refuse_bad_answers, require_usable
 from orchestrator.data.repeats import Repeats, duplicates, origins_in, overlap
 from orchestrator.data.sources import Source, open_source
 from orchestrator.data.tally import Tally
-from orchestrator.runtime.labels import find_labels, review_labels
+from orchestrator.runtime.labels import find_labels, likely_mistakes, review_labels
 from orchestrator.spec.errors import DataError, JobError
 from orchestrator.spec.events import Event, Listener, Notice, Phase
 from orchestrator.spec.goals import goal_of
@@ -82,16 +82,30 @@ class Encoding:
         self.config, self.tokenizer = load_config(job.model), tokenizer_for(job)
         self.format_1 = format_1
         self.has_template = bool(self.tokenizer.chat_template)
-        self.encoder: Encoder = encoder_for(job, self.tokenizer, self.config)
+        self.encoder: Encoder = encoder_for(job, self.tokenizer, self.config, format_1)
         self.cache, self._chunk_map, self._emit = Cache(cache_path(job)), chunk_map, emit
 
     def part(self, source: Source) -> Part:
         self._emit(Phase(title=f"Reading {source.short_name}"))
         entry = encode_source(source, self.encoder, self.cache, self._chunk_map, self._emit)
+        if entry.tally.counts["chats"] and entry.tally.counts["bare"] and not self.format_1:
+            return self.as_chats(Part(source, entry), "some of its rows")
         require_usable(source, entry)
+        if not self.format_1:
+            refuse_bad_answers(source, entry)
         for notice in notices(source, entry):
             self._emit(notice)
         return Part(source, entry)
+
+    def as_chats(self, part: Part, because_of: str) -> Part:
+        """Encodes a source again if it has plain prompts and answers, which are to take the form of other rows."""
+        if not part.entry.tally.counts["bare"] or self.format_1:
+            return part
+        source = part.source
+        message = f"{because_of} are chats, so its plain prompts and answers are put into the chat template too"
+        self._emit(Notice(message=f"{source.short_name}: {message}."))
+        source.layouts = replace(source.layouts, as_chats=True)
+        return self.part(source)
 
 
 def preflight_keys(job: Job) -> None:
@@ -165,6 +179,8 @@ def _prepared(job: Job, listener: Listener, chunk_map: ChunkMap, format_1: bool)
     found: list[Notice] = []
 
     def emit(event: Event) -> None:
+        if event in found:  # a source that is read again in another form says most things twice
+            return
         if isinstance(event, Notice):
             found.append(event)
         listener(event)
@@ -174,13 +190,17 @@ def _prepared(job: Job, listener: Listener, chunk_map: ChunkMap, format_1: bool)
     # The smaller first, so that their faults come first.
     eval_parts = {name: encoding.part(source) for name, source in eval_sources(job, encoding.has_template).items()}
     train_parts = [encoding.part(source) for source in train]
+    tally = Tally.sum(part.entry.tally for part in train_parts)
+    if tally.counts["chats"] and not tally.counts["bare"]:  # a model that sees only chats is evaluated on chats
+        eval_parts = {name: encoding.as_chats(part, "the training rows") for name, part in eval_parts.items()}
     mixture = mix([part.entry for part in train_parts], job.data, encoding.encoder, cache, splits_duplicates=format_1)
     if train[0].spec.weight:
         shares = (f"{n:,} from {source.short_name}" for source, n in zip(train, mixture.examples, strict=True))
         emit(Notice(message=f"An epoch has {mixture.train.examples:,} examples: {', '.join(shares)}."))
     if job.task.labels:
         review_labels(job.task.labels, train, mixture.train, cache, emit)
-    tally = Tally.sum(part.entry.tally for part in train_parts)
+        for warning in likely_mistakes(train, [part.entry.tally for part in train_parts]):
+            emit(Notice(message=warning, warning=True))
     for warning in warnings_for(job, encoding.tokenizer, encoding.config, tally):
         emit(Notice(message=warning, warning=True))
     read = origins_in((part.entry for part in train_parts), cache)
@@ -225,7 +245,8 @@ def _on_ray(emit: Listener) -> ChunkMap:
 
 
 def opened_source(job: Job, spec: SourceSpec, role: str, has_chat_template: bool) -> Source:
-    layouts = Layouts(job.task.type, spec.layout_keys() or job.data.layout_keys(), has_chat_template)
+    keys = spec.layout_keys() or job.data.layout_keys()
+    layouts = Layouts(job.task.type, keys, has_chat_template, as_chats=job.data.asks_for_chats)
     return open_source(spec, layouts, job.data.seed or 0, role)
 
 

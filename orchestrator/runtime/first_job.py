@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.columns import first_of, listed
+from orchestrator.data.columns import first_of, folded, is_missing, listed
 from orchestrator.data.layouts import Layouts
+from orchestrator.data.rows import Cells
 from orchestrator.data.sources import open_source
 from orchestrator.data.tally import Tally
 from orchestrator.runtime.encode import preflight
@@ -21,8 +23,11 @@ from orchestrator.spec.yaml_text import parse
 
 _ROWS_LOOKED_AT = 2000
 _FEWEST_ROWS_TO_HOLD_OUT, _FEWEST_EVAL_ROWS = 40, 10
-_QUESTIONS = ("question", "query", "problem", "prompt", "input", "instruction", "source", "article", "document")
+_QUESTIONS = ("question", "query", "problem", "prompt", "instruction", "input", "source", "article", "document")
 _ANSWERS = ("answer", "response", "solution", "completion", "output", "target", "summary")
+_CONTEXTS = ("system", "system_prompt", "context", "passage", "title", "instruction", "input", "article", "document")
+_BESIDE_A_TEXT = ("subject", "headline", "question", "text_pair", "hypothesis")
+_NUMBERING = {"id", "idx", "uid", "uuid", "index", "unnamed"}
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment")
 
 
@@ -43,7 +48,7 @@ def write_first_job(model: str, data: str, task: str | None, file: Path) -> Job:
     with source.naming_rows():
         rows = list(islice(source.all_rows(Tally()), _ROWS_LOOKED_AT))
     names = list(rows[0].cells) if rows else []
-    if not (guess := next((it for it in _guesses(names) if task in (None, it[0])), None)):
+    if not (guess := next((it for it in _guesses(names, [row.cells for row in rows]) if task in (None, it[0])), None)):
         raise DataError(
             f"{source.name} has {listed(names)}, which does not tell how to read it{f' for {task}' * bool(task)}. "
             "Name its columns prompt and completion, or text and label; or write data.prompt and the like yourself, as "
@@ -62,23 +67,49 @@ def write_first_job(model: str, data: str, task: str | None, file: Path) -> Job:
     return job
 
 
-def _guesses(names: list[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def _guesses(names: list[str], rows: Sequence[Cells] = ()) -> Iterator[tuple[str, dict[str, str]]]:
     """Tasks that these columns suit, the likeliest first, each with its keys of `data`."""
-    for task in ("dpo", "multiple_choice", "sft"):
-        if Layouts(task, {}).can_read(names):
-            yield task, {}
     question, answer, label = (first_of(names, *usual) for usual in (_QUESTIONS, _ANSWERS, _LABELS))
+    filled = [name for name in names if not any(is_missing(row.get(name)) for row in rows)]
+    contexts = [name for name in names if folded(name) in _CONTEXTS and name not in (question, answer)]
+    # Dolly's columns can be read without templates, but templates show the user what is done with them.
+    is_dolly = first_of(names, "response") and not first_of(names, "output", "completion", "messages", "conversations")
+    for task in ("dpo", "multiple_choice", "sft"):
+        if Layouts(task, {}).can_read(names) and not (task == "sft" and is_dolly and set(contexts) <= set(filled)):
+            yield task, {}
+    given = "".join(f"{name.capitalize()}: {{{name}}}\n" for name in contexts if name in filled)
     if question and (choices := first_of(names, "choices", "options")) and (right := label or answer):
-        yield "multiple_choice", {"prompt": f"Question: {{{question}}}\nAnswer:", "choices": choices, "label": right}
+        prompt = f"{given}Question: {{{question}}}\nAnswer:"
+        yield "multiple_choice", {"prompt": prompt, "choices": choices, "label": right}
     if question and answer:
-        prompt = f"{question.capitalize()}: {{{question}}}\n{answer.capitalize()}:"
+        prompt = f"{given}{question.capitalize()}: {{{question}}}\n{answer.capitalize()}:"
         yield "sft", {"prompt": prompt, "completion": f" {{{answer}}}"}
-    texts = [name for name in names if name != label and name.isidentifier() and name.lower() not in ("id", "idx")]
-    if label and texts:
-        chosen = [text] if (text := first_of(names, "text")) else texts
-        yield "classification", {"text": "\n".join(f"{{{name}}}" for name in chosen), "label": label}
+    if label and (texts := _inputs_of_classifier(filled, label, rows)):
+        yield "classification", {"text": "\n".join(f"{{{name}}}" for name in texts), "label": label}
     if Layouts("text", {}).can_read(names):
         yield "text", {}
+
+
+def _inputs_of_classifier(names: list[str], label: str, rows: Sequence[Cells]) -> list[str]:
+    """The columns of text, without those that give the label away or only number the rows."""
+    texts = []
+    for name in names:
+        words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+        is_named_as_label = words & {*_LABELS, "target"} or folded(name).startswith(folded(label))
+        if name == label or is_named_as_label or words & _NUMBERING or set(name) & set("{}"):
+            continue
+        if folded(name) == "text" or not _tells_the_label(name, label, rows):
+            texts.append(name)
+    if first_of(texts, "text"):
+        return [name for name in texts if folded(name) in ("text", *_CONTEXTS, *_BESIDE_A_TEXT)]
+    prose = [name for name in texts if any(re.search(r"[^\W\d_]", str(row[name])) for row in rows)]
+    return prose or texts
+
+
+def _tells_the_label(name: str, label: str, rows: Sequence[Cells]) -> bool:
+    """Whether the column is the label in other words: the two have the same few values, in step."""
+    pairs = {(repr(row.get(name)), repr(row.get(label))) for row in rows}
+    return len({value for value, _ in pairs}) == len({value for _, value in pairs}) == len(pairs) < len(rows)
 
 
 def _from(file: Path, path: Any) -> str:

@@ -1,6 +1,7 @@
 """Settling `task.labels` from the training data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 
 from orchestrator.data.cache import Cache, Entry
 from orchestrator.data.columns import listed
@@ -8,10 +9,16 @@ from orchestrator.data.encoding import encode_source, in_this_process
 from orchestrator.data.notices import no_rows
 from orchestrator.data.rows import shown
 from orchestrator.data.sources import Source
+from orchestrator.data.tally import Tally
 from orchestrator.spec.errors import DataError
 from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.job import Job
 from orchestrator.tasks.encoders.classification import LabelCensus, spelling_of
+
+_NO_VALUE = {"n/a", "#n/a", "nan", "null", "?", "#ref!", "#value!"}
+_RARE = 20  # a label with so many times fewer rows than one that is spelled nearly alike may be a slip for it
+_LEAST_LIKENESS = 0.85
+_MOST_SUSPECTS_NAMED = 20
 
 
 def find_labels(job: Job, sources: Sequence[Source], cache: Cache, emit: Listener) -> list[str]:
@@ -40,6 +47,35 @@ def review_labels(labels: list[str], sources: Sequence[Source], train: Entry, ca
         raise _single_class(labels[trained.pop()], ", ".join(source.name for source in sources))
     if unseen := [label for number, label in enumerate(labels) if number not in trained]:
         emit(Notice(message=f"No training row has the labels {listed(unseen)}, so they are not learned.", warning=True))
+
+
+def likely_mistakes(sources: Sequence[Source], tallies: Sequence[Tally]) -> Iterator[str]:
+    """Words a warning for the classes that look like typing errors, missing values or a table's total."""
+    rows = Tally.sum(tallies).labels
+    places: dict[str, str] = {}
+    for source, tally in zip(sources, tallies, strict=True):
+        places = {label: source.describe(place) for label, place in tally.label_places.items()} | places
+    largest = max(rows.values(), default=0)
+    suspects: list[str] = []
+    for label, count in rows.items():
+        is_alone = count == 1 < largest
+        if not is_alone and count * _RARE > largest and spelling_of(label) not in _NO_VALUE:
+            continue
+        larger = [other for other, its_rows in rows.items() if its_rows >= (2 if is_alone else _RARE * count)]
+        is_named = len(suspects) < _MOST_SUSPECTS_NAMED and not label.isdecimal()
+        nearest = get_close_matches(label, larger, 1, _LEAST_LIKENESS) if is_named else []
+        if is_alone or nearest or spelling_of(label) in _NO_VALUE:
+            amount = "one row" if count == 1 else f"{count:,} rows"
+            guess = f", perhaps {shown(nearest[0])}" if nearest else ""
+            suspects.append(f"{shown(label)} ({amount}: {places[label]}{guess})")
+    if suspects:
+        named = ", ".join(suspects[:_MOST_SUSPECTS_NAMED])
+        if len(suspects) > _MOST_SUSPECTS_NAMED:
+            named += f" and {len(suspects) - _MOST_SUSPECTS_NAMED:,} more"
+        yield (
+            f"These labels are likely mistakes, and each becomes a class of its own: {named}. Correct or remove such "
+            "rows, or rename their labels with data.label_map."
+        )
 
 
 def _single_class(label: str, place: str) -> DataError:

@@ -52,8 +52,8 @@ class Findings(SetFindings):
     labels: dict[str, int] | None = None
     """Rows of each label; for `multiple_choice`, of each right choice's index."""
     steps: int
-    max_length: int | None
-    """The job's or, where that is left out, what the model can hold. None if nothing limits the length."""
+    max_length: int
+    """The job's or, where that is left out, the model's positions or else the length of the longest example."""
     histogram: list[Bar]
     duplicates: int
     """Training rows that repeat an earlier one."""

@@ -20,8 +20,8 @@ from orchestrator.tasks.encoders.tokens import end_tokens, special_tokens_around
 def stop_tokens(job: Job, tokenizer: PreTrainedTokenizerBase, form: PromptForm) -> list[int]:
     """The tokens at which generation stops: the model's own end tokens, and those that trained answers end in."""
     own = end_tokens(job.model, load_config(job.model))
-    end_of_turn = ChatFormat(tokenizer).end_of_turn if form == "chat" else None
-    tokens = (*own, tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(end_of_turn) if end_of_turn else None)
+    of_template = ChatFormat(tokenizer, own).stop_ids if form == "chat" else []
+    tokens = (*own, tokenizer.eos_token_id, *of_template)
     return list(dict.fromkeys(token for token in tokens if token is not None))
 
 

@@ -65,9 +65,9 @@ def test_bad_data_gets_status_2_and_one_message(check):
     assert "train.jsonl, line 31: " in printed.err and "Traceback" not in printed.err
 
 
-def test_duplicates_that_a_fraction_puts_on_both_sides_are_found(tiny_model, tmp_path):
-    findings = orchestrator.check(job_for(tiny_model(), tmp_path, numbered(1) * 10, eval=0.2), quiet=True)
-    assert (findings.examples, findings.duplicates, findings.evals["eval"].also_in_training) == (8, 9, 2)
+def test_a_fraction_leaves_no_duplicate_on_both_sides(tiny_model, tmp_path):
+    findings = orchestrator.check(job_for(tiny_model(), tmp_path, numbered(10) * 2, eval=0.2), quiet=True)
+    assert (findings.examples, findings.duplicates, findings.evals["eval"].also_in_training) == (16, 10, 0)
 
 
 def test_documents_are_compared_wherever_they_lie_in_their_blocks(tiny_model, tmp_path):

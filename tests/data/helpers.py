@@ -8,8 +8,9 @@ from orchestrator.data.examples import EncodedData, Examples
 from orchestrator.data.layouts import Layouts
 from orchestrator.data.sources import open_source
 from orchestrator.data.tally import Tally
+from orchestrator.runtime.check import check
 from orchestrator.runtime.encode import encode
-from orchestrator.spec.events import Notice, Phase
+from orchestrator.spec.events import Notice, Phase, ignore
 from orchestrator.spec.sources import SourceSpec
 
 GPT2 = "openai-community/gpt2"
@@ -80,6 +81,12 @@ class Encoded:
     @property
     def was_encoded(self):
         return any(isinstance(event, Phase) and event.title.startswith("Encoding") for event in self.events)
+
+
+def marked(job):
+    """The text of each example that `check` shows, with its trained tokens in ⟦ ⟧."""
+    examples = check(job, ignore, examples=100).shown_examples
+    return ["".join(f"⟦{it.text}⟧" if it.trained else it.text for it in example.segments) for example in examples]
 
 
 def encoded(job, **options):

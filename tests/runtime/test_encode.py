@@ -57,9 +57,8 @@ def test_evaluation_sets_are_kept_apart_by_name(tiny_model, tmp_path):
 
 
 def test_rows_that_are_probably_mistakes_are_named(tiny_model, tmp_path):
-    rows = [*numbered(1), {"prompt": "", "completion": "a"}, {"prompt": "q", "completion": "a", "label": False}]
+    rows = [*numbered(1), {"prompt": "", "completion": "a"}]
     job = job_for(tiny_model(), tmp_path, rows)
-    assert "1 of 3 rows with label: false (data.train (list), row 3)" in encoded(job).notices
     notices = encoded(job.replace({"data.prompt": r"Q: {prompt}\n"})).notices
     assert "nothing in the columns of the prompt (data.train (list), row 2)" in notices
     assert "a backslash and an n" in notices
@@ -108,8 +107,10 @@ def test_an_end_of_turn_token_that_an_adapter_cannot_learn_is_warned_of(tmp_path
     assert encoded(instruct).notices == encoded(base.replace({"adapter": None})).notices == ""
 
 
-def test_a_template_without_a_stop_token_is_warned_of(tiny_model, tmp_path):
-    assert "will not stop" in encoded(job_for(tiny_model(), tmp_path, CHATS, chat_template="chatml")).notices
+def test_a_template_without_a_stop_token_gets_the_end_token_after_each_answer(tiny_model, tmp_path):
+    result = encoded(job_for(tiny_model(), tmp_path, CHATS, chat_template="chatml"))
+    assert "the end token is trained after each answer" in result.notices
+    assert [(example["input_ids"][-1], example["trained"][-1]) for example in result.examples()] == [(0, True)]
 
 
 def test_the_chat_template_is_saved_with_the_tokenizer_and_gives_the_trained_ids(tiny_model, tmp_path):

@@ -9,7 +9,8 @@ from orchestrator.data.layouts.labelled import labelled_text, multiple_choice
 from orchestrator.data.layouts.preferences import preference
 from orchestrator.data.layouts.records import Layout, Names, Record, Request
 from orchestrator.data.layouts.supervised import supervised, unanswered
-from orchestrator.data.rows import Row, RowError
+from orchestrator.data.layouts.unread import Unread
+from orchestrator.data.rows import Cells, Row, RowError
 from orchestrator.data.tally import Tally
 from orchestrator.data.templates import Template
 
@@ -18,13 +19,17 @@ _TEMPLATE_KEYS = ("text", "prompt", "completion", "chosen", "rejected")
 
 def _document(request: Request, names: Names) -> Layout:
     fill = request.template("text").bind(names)
-    return Layout("text", lambda cells: cells["text"] if isinstance(cells.get("text"), Excerpt) else fill(cells))
+
+    def read(cells: Cells) -> str | Excerpt:
+        return cells["text"] if isinstance(cells.get("text"), Excerpt) else fill(cells)
+
+    return Layout("text", read, request.template("text").columns(names))
 
 
 def _columns(request: Request, names: Names) -> Layout:
     """For a task of the user's: the cells, and each template's text under its key."""
     fills = {key: request.template(key).bind(names) for key in request.keys}
-    return Layout("columns", lambda cells: cells | {key: fill(cells) for key, fill in fills.items()})
+    return Layout("columns", lambda cells: cells | {key: fill(cells) for key, fill in fills.items()}, tuple(names))
 
 
 _OF_TASK: dict[str, Callable[[Request, Names], Layout]] = {
@@ -46,6 +51,7 @@ class Layouts:
     keys: dict[str, Any]
     has_chat_template: bool = False
     needs_labels: bool = True
+    as_chats: bool = False
 
     def __post_init__(self) -> None:
         """Refuses bad syntax before any row is read."""
@@ -62,21 +68,25 @@ class Layouts:
         return True
 
     def records(self, rows: Sequence[Row], tally: Tally) -> list[Record]:
-        chosen: dict[tuple[str, ...], Layout] = {}
+        chosen: dict[tuple[str, ...], tuple[Layout, Unread]] = {}
         records = []
         for row in rows:
             try:
                 names = tuple(row.cells)
-                layout = chosen.get(names) or chosen.setdefault(names, self._choose(row.cells))
+                if names not in chosen:
+                    layout = self._choose(row.cells)
+                    chosen[names] = layout, Unread([name for name in names if name not in layout.columns], self.task)
+                layout, unread = chosen[names]
                 records.append(layout.read(row.cells))
             except RowError as error:
                 raise RowError(error.reason, row.place) from None
             tally.layouts[layout.name] += 1
             if layout.prompt_columns and all(row.cells[column] == "" for column in layout.prompt_columns):
                 tally.note("empty_prompt", row.place)
-            if self.task == "sft" and not self.keys and row.cells.get("label") is False:
-                tally.note("undesirable", row.place)
+            if self.needs_labels:  # rows that get predictions bring along whatever they like
+                unread.note(row, tally)
         return records
 
     def _choose(self, names: Names) -> Layout:
-        return _OF_TASK.get(self.task, _columns)(Request(self.keys, self.has_chat_template, self.needs_labels), names)
+        request = Request(self.keys, self.has_chat_template, self.needs_labels, self.as_chats)
+        return _OF_TASK.get(self.task, _columns)(request, names)

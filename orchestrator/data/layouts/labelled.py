@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.data.chats import parsed
-from orchestrator.data.columns import as_text, folded, is_missing, listed, require_column
+from orchestrator.data.columns import as_text, folded, is_missing, listed, parsed, require_column
 from orchestrator.data.layouts.records import Labelled, Layout, Names, Question, Request
 from orchestrator.data.rows import Cells, RowError, shown
 from orchestrator.data.templates import Template
@@ -18,8 +17,9 @@ _WHOLE_NUMBER = re.compile(r"\s*(-?[0-9]{1,18})(\.0*)?\s*")
 
 def labelled_text(request: Request, names: Names) -> Layout:
     text, renamed = request.template("text").bind(names), request.keys.get("label_map", {})
+    columns = request.template("text").columns(names)
     if not request.needs_labels:
-        return Layout("text", lambda cells: Labelled(text(cells), None))
+        return Layout("text", lambda cells: Labelled(text(cells), None), columns)
     column = require_column(request.keys.get("label", "label"), names, "label")
 
     def read(cells: Cells) -> Labelled:
@@ -28,11 +28,12 @@ def labelled_text(request: Request, names: Names) -> Layout:
             raise RowError(f"the label {shown(label)} is a long text. Name the column of labels in data.label.")
         return Labelled(text(cells), str(renamed.get(label, label)))
 
-    return Layout("text and label", read)
+    return Layout("text and label", read, (*columns, column))
 
 
 def multiple_choice(request: Request, names: Names) -> Layout:
-    prompt, choices = request.template("prompt").bind(names), _choices(request.keys.get("choices", "choices"), names)
+    prompt, prompt_columns = request.template("prompt").bind(names), request.template("prompt").columns(names)
+    choices, choice_columns = _choices(request.keys.get("choices", "choices"), names)
     column = require_column(request.keys.get("label", "label"), names, "label") if request.needs_labels else None
     are_fixed, renamed = isinstance(request.keys.get("choices"), list), request.keys.get("label_map", {})
 
@@ -48,7 +49,8 @@ def multiple_choice(request: Request, names: Names) -> Layout:
         is_text = label in renamed and not is_index
         return Question(prompt(cells), offered, _position(str(renamed.get(label, label)), offered, is_index, is_text))
 
-    return Layout("prompt, choices and label", read, request.template("prompt").columns(names))
+    columns = (*prompt_columns, *choice_columns, *filter(None, [column]))
+    return Layout("prompt, choices and label", read, columns, prompt_columns)
 
 
 def _label(value: Any, column: str) -> str:
@@ -63,12 +65,14 @@ def _label(value: Any, column: str) -> str:
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label
 
 
-def _choices(given: str | list[str], names: Names) -> Callable[[Cells], list[str]]:
+def _choices(given: str | list[str], names: Names) -> tuple[Callable[[Cells], list[str]], list[str]]:
+    """Gives the function that reads the choices, and their columns."""
     if isinstance(given, list):
         # A choice such as 'label' is a word, though a column has that name.
         templates = [Template(choice, "choices") for choice in given]
         fills = [template.bind(names if template.fields else ()) for template in templates]
-        return lambda cells: [fill(cells) for fill in fills]
+        columns = [column for template in templates for column in template.columns(names)]
+        return (lambda cells: [fill(cells) for fill in fills]), columns
     column = require_column(given.strip("{}"), names, "choices")
 
     def read(cells: Cells) -> list[str]:
@@ -78,7 +82,7 @@ def _choices(given: str | list[str], names: Names) -> Callable[[Cells], list[str
             raise RowError(f"the column {shown(column)} holds {shown(values)}, not a list of choices.")
         return [as_text(value, column) for value in values]
 
-    return read
+    return read, [column]
 
 
 def _position(label: str, choices: list[str], is_index: bool, is_text: bool) -> int:

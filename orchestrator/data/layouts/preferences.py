@@ -5,60 +5,112 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from orchestrator.data.chats import listed_turns, read_chat
+from orchestrator.data.chats import Message, listed_turns, read_chat
 from orchestrator.data.columns import as_text, find_column, first_of, optional_text, require_column
+from orchestrator.data.layouts.conversations import (
+    WITH_TOOLS,
+    Setting,
+    history_in,
+    messages_in,
+    transcript_in,
+    turns_of,
+)
 from orchestrator.data.layouts.records import Layout, Names, Pair, Preference, Request
-from orchestrator.data.layouts.supervised import WITH_TOOLS, tools_column
 from orchestrator.data.rows import Cells, RowError, shown
 
 _OPENAI = ("input", "preferred_output", "non_preferred_output")
+_FEWEST_WORDS_OF_A_PROMPT = 3
+
+Reader = Callable[[Cells], Any]
 
 
 def preference(request: Request, names: Names) -> Layout:
     if not request.keys and all(name in names for name in _OPENAI):
-        return Layout("OpenAI preferences", _read_openai)
-    chosen, rejected = (_value(request, key, names) for key in ("chosen", "rejected"))
-    prompt, system, tools = _prompt(request, names), find_column("system", names), tools_column(request, names)
+        return Layout("OpenAI preferences", _read_openai, _OPENAI)
+    (chosen, of_chosen), (rejected, of_rejected) = (_value(request, key, names) for key in ("chosen", "rejected"))
+    prompt, prompt_columns = _prompt(request, [name for name in names if name not in (*of_chosen, *of_rejected)], names)
+    taken = (*prompt_columns, *of_chosen, *of_rejected)
+    setting = Setting.of(request, names, taken)
+    history = find_column("history", [name for name in names if name not in taken])
+    columns = (*taken, *setting.columns, *filter(None, [history]))
+    unread = [name for name in names if name not in columns]
 
     def read(cells: Cells) -> Preference:
         given, answers = prompt(cells) if prompt else None, (chosen(cells), rejected(cells))
-        preamble, offered = optional_text(cells, system), cells[tools] if tools else None
-        if preamble or offered or any(isinstance(value, list | dict) for value in (given, *answers)):
-            return _chats(given, answers, preamble, offered)
+        beside, earlier = setting.read(cells), history_in(cells[history]) if history else []
+        if any(isinstance(value, list | dict) for value in (given, *answers)):
+            return _chats(earlier, given, answers, beside)
         better, worse = as_text(answers[0], "chosen"), as_text(answers[1], "rejected")
+        are_chats = request.as_chats or beside or earlier
         if prompt is None:
+            if not request.keys:
+                _refuse_unread_prompt(cells, unread, better)
+            if are_chats:
+                return _chats(earlier, None, _transcripts(better, worse), beside)
             return _with_shared_start(better, worse)
-        return Preference(Pair(as_text(given, "prompt"), better), Pair(as_text(given, "prompt"), worse))
+        text = as_text(given, "prompt")
+        if are_chats:
+            (turns, first), (_, second) = turns_of(text, better), turns_of(text, worse)
+            return _chats(earlier, turns, (first, second), beside)
+        return Preference(Pair(text, better), Pair(text, worse))
 
-    return Layout(("prompt, " if prompt else "") + "chosen and rejected" + (WITH_TOOLS if tools else ""), read)
+    name = ("prompt, " if prompt else "") + "chosen and rejected" + (WITH_TOOLS if setting.tools else "")
+    return Layout(name, read, columns)
 
 
-def _prompt(request: Request, names: Names) -> Callable[[Cells], Any] | None:
-    named = request.keys.get("messages")
-    if "prompt" in request.keys or (not named and find_column("prompt", names)):
+def _prompt(request: Request, free: Names, names: Names) -> tuple[Reader | None, tuple[str, ...]]:
+    """Gives the function that reads the prompt, and its columns. `free` are those that no answer is read from."""
+    if "prompt" in request.keys:
         return _value(request, "prompt", names)
-    usual = first_of(names, "conversations", "messages", "question", "instruction")
-    if (column := require_column(named, names, "messages") if named else usual) is None:
-        return None
-    if named or column == first_of(names, "conversations", "messages"):
-        return lambda cells: listed_turns(cells[column], column)
-    context = find_column("input", names) if column == find_column("instruction", names) else None
-    return lambda cells: f"{cells[column]}\n\n{extra}" if (extra := optional_text(cells, context)) else cells[column]
-
-
-def _value(request: Request, key: str, names: Names) -> Callable[[Cells], Any]:
-    """A template that is one column gives that cell, which may be a chat. In CSV a chat is JSON text."""
-    template = request.template(key)
-    fill, column = template.bind(names), template.sole_column(names)
+    named = request.keys.get("messages")
+    usual = first_of(free, "prompt", "conversations", "messages", "question", "instruction", "query", "input")
+    column = require_column(named, names, "messages") if named else usual
     if column is None:
-        return fill
+        return None, ()
+    if named or column == first_of(free, "conversations", "messages"):
+        return lambda cells: listed_turns(cells[column], column), (column,)
+    context = first_of([name for name in free if name != column], "input", "context")
 
     def read(cells: Cells) -> Any:
-        value = cells[column]
-        is_json = isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"'))
-        return listed_turns(value, column) if is_json else value
+        extra = optional_text(cells, context)
+        if turns := messages_in(cells[column], column):
+            if extra and not any(extra in message["content"] for message in read_chat(turns, column).messages):
+                raise RowError(f"the column {shown(context)} has no place beside a chat. Move its text into a message.")
+            return turns
+        if not extra:
+            return cells[column]
+        text = optional_text(cells, column)
+        if extra in text and column != find_column("instruction", free):  # a prompt that was made from it
+            return text
+        return f"{text}\n\n{extra}" if text else extra
 
-    return read
+    return read, (column, *filter(None, [context]))
+
+
+def _value(request: Request, key: str, names: Names) -> tuple[Reader, tuple[str, ...]]:
+    template = request.template(key)
+    cell = template.bind_cell(names)
+
+    def read(cells: Cells) -> Any:
+        value = cell(cells)
+        return messages_in(value, template.name) or value
+
+    return read, template.columns(names)
+
+
+def _refuse_unread_prompt(cells: Cells, unread: list[str], answer: str) -> None:
+    """Two answers to one question often begin alike, and that start would be taken for the prompt."""
+    if transcript_in(answer):
+        return
+    for name in unread:
+        text = cells[name]
+        is_sentence = isinstance(text, str) and (len(text.split()) >= _FEWEST_WORDS_OF_A_PROMPT or not text.isascii())
+        if (is_sentence or messages_in(text, name)) and str(text).strip() not in answer:
+            raise RowError(
+                f"the row has no column that is known as a prompt, and nothing reads {shown(name)}. If that is the "
+                f"prompt, set data.prompt: {shown('{' + name + '}')}. If both answers begin with the prompt, say so "
+                "with data.chosen: '{chosen}'."
+            )
 
 
 def _with_shared_start(better: str, worse: str) -> Preference:
@@ -69,26 +121,70 @@ def _with_shared_start(better: str, worse: str) -> Preference:
     return Preference(Pair(better[:end], better[end:]), Pair(worse[:end], worse[end:]))
 
 
-def _chats(prompt: Any, answers: tuple[Any, Any], system: str = "", tools: Any = None) -> Preference:
+def _transcripts(better: str, worse: str) -> tuple[Any, Any]:
+    turns = transcript_in(better), transcript_in(worse)
+    if None in turns:
+        raise RowError(
+            "the row has no prompt, and its texts cannot become chats, as nothing tells where the user's turn ends. "
+            "Give the prompt a column of its own, or write the texts as 'Human: ...\\n\\nAssistant: ...'. To train "
+            "them as bare texts, remove data.chat_template."
+        )
+    return turns
+
+
+def _chats(earlier: list[Any], prompt: Any, answers: tuple[Any, Any], beside: dict[str, Any]) -> Preference:
     better, worse = (_turns(answer, "assistant") for answer in answers)
     # Many sets repeat the prompt at the start of both answers.
     pairs = zip(better[:-1], worse[:-1], strict=False)
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-    opens_with_prompt = shared and not read_chat(better[:1], "chosen").trained
-    given = better[:shared] if opens_with_prompt else _turns(prompt, "user") + better[:shared]
+    given = _merged(_turns(prompt, "user"), better[:shared])
+    if earlier:
+        systems = len(list(takewhile(lambda turn: _gist(turn)[0] == "system", given)))
+        given = given[:systems] + _merged(earlier, given[systems:], are_distinct=True)
     if not given:
         raise RowError("the row has no prompt, and its chats do not begin alike. Set data.prompt or data.messages.")
-    chats = [
-        read_chat(given + turns[shared:], name, tools=tools, system=system, given_turns=len(given))
-        for name, turns in (("chosen", better), ("rejected", worse))
-    ]
+    chats = []
+    for name, turns in (("chosen", better), ("rejected", worse)):
+        if turns[shared:] and _gist(turns[shared])[0] in ("system", "user"):
+            raise RowError(
+                f"message {shared + 1} of {shown(name)} is not the assistant's, and the other answer lacks it. "
+                "Give both answers the same prompt."
+            )
+        chats.append(read_chat(given + turns[shared:], name, given_turns=len(given), **beside))
     if not all(chat.trained for chat in chats):
         raise RowError("one of the two answers has no message of the assistant's. Add it, or drop the row.")
     return Preference(*chats)
 
 
+def _merged(prompt: list[Any], repeated: list[Any], are_distinct: bool = False) -> list[Any]:
+    """The turns of the prompt's column and those that both answers begin with, each of them once."""
+    if not prompt or not repeated:
+        return prompt + repeated
+    of_prompt, of_answers = [_gist(turn) for turn in prompt], [_gist(turn) for turn in repeated]
+    remaining = iter(of_answers)
+    if all(any(role == it[0] and text in it[1] for it in remaining) for role, text in of_prompt):
+        return repeated
+    for count in range(min(len(prompt), len(repeated)), 0, -1):
+        if of_prompt[-count:] == of_answers[:count]:
+            return prompt + repeated[count:]
+    if all(role == "system" for role, _ in of_answers):
+        return repeated + prompt
+    if are_distinct or of_prompt[-1][0] != "user" or of_answers[0][0] == "assistant":
+        return prompt + repeated
+    raise RowError(
+        f"the prompt is {shown(of_prompt[-1][1])}, but both answers begin with another, {shown(of_answers[-1][1])}. "
+        "Make them agree or, to use that of the answers, set data.prompt: ''."
+    )
+
+
+def _gist(turn: Any) -> tuple[str, str]:
+    """A turn's role and text, however it is spelled."""
+    message: Message = read_chat([turn], "chosen").messages[0]
+    return message["role"], message["content"].strip()
+
+
 def _turns(value: Any, role: str) -> list[Any]:
-    if value is None or isinstance(value, list):
+    if value is None or isinstance(value, list) or (role == "user" and value == ""):
         return value or []
     return [value if isinstance(value, dict) else {"role": role, "content": value}]
 
@@ -97,4 +193,4 @@ def _read_openai(cells: Cells) -> Preference:
     given, better, worse = (cells[name] for name in _OPENAI)
     if not isinstance(given, dict) or "messages" not in given:
         raise RowError(f"the column 'input' holds {shown(given)}, not an object with messages.")
-    return _chats(listed_turns(given["messages"], "input"), (better, worse), tools=given.get("tools"))
+    return _chats([], listed_turns(given["messages"], "input"), (better, worse), {"tools": given.get("tools")})

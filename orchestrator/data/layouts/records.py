@@ -38,6 +38,8 @@ Names = Collection[str]
 class Layout(NamedTuple):
     name: str
     read: Callable[[Cells], Record]
+    columns: tuple[str, ...]
+    """All that it reads."""
     prompt_columns: tuple[str, ...] = ()
 
 
@@ -47,6 +49,8 @@ class Request(NamedTuple):
     keys: dict[str, Any]
     has_chat_template: bool
     needs_labels: bool
+    as_chats: bool
+    """Whether plain prompts and answers become chats."""
 
     def template(self, key: str) -> Template:
         return Template(self.keys.get(key, f"{{{key}}}"), key)

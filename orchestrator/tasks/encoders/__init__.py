@@ -6,8 +6,9 @@ from orchestrator.data.encoding import Encoder
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
 from orchestrator.tasks.encoders.answers import AnswersEncoder
-from orchestrator.tasks.encoders.chat import OTHER_TEMPLATE, ChatFormat
-from orchestrator.tasks.encoders.chat_templates import jinja_text
+from orchestrator.tasks.encoders.chat import ChatFormat
+from orchestrator.tasks.encoders.chat_rendering import OTHER_TEMPLATE
+from orchestrator.tasks.encoders.chat_templates import jinja_text, with_defaults
 from orchestrator.tasks.encoders.classification import ClassificationEncoder
 from orchestrator.tasks.encoders.custom import CustomEncoder
 from orchestrator.tasks.encoders.limits import BLOCK_LENGTH, Limits, length_limit
@@ -15,7 +16,7 @@ from orchestrator.tasks.encoders.sft import SupervisedEncoder
 from orchestrator.tasks.encoders.sft_causal import CausalEncoder
 from orchestrator.tasks.encoders.sft_paired import PairedEncoder
 from orchestrator.tasks.encoders.text import TextEncoder
-from orchestrator.tasks.encoders.tokens import Tokens, special_tokens_around
+from orchestrator.tasks.encoders.tokens import Tokens, end_tokens, special_tokens_around
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -32,10 +33,17 @@ def tokenizer_for(job: Job) -> "PreTrainedTokenizerBase":
     elif job.data.chat_template:
         starts_texts = tokenizer.bos_token_id in special_tokens_around(tokenizer)[0]
         tokenizer.chat_template = jinja_text(job.data.chat_template, with_start_token=starts_texts)
+    if job.data.chat_template_kwargs:
+        if not tokenizer.chat_template:
+            raise JobError(f"data.chat_template_kwargs needs a chat template, and the model has none. {OTHER_TEMPLATE}")
+        tokenizer.chat_template = with_defaults(tokenizer.chat_template, job.data.chat_template_kwargs)
     return tokenizer
 
 
-def encoder_for(job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrainedConfig") -> Encoder:
+def encoder_for(
+    job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrainedConfig", format_1: bool = False
+) -> Encoder:
+    """With `format_1`, the examples are those that a run of format 1 began with."""
     task, limits = job.task, Limits.of(config)
     limits.require_room_for(tokenizer)
     if task.type == "classification":
@@ -51,10 +59,13 @@ def encoder_for(job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrai
                 "learn plain text. Use task: sft, or a decoder-only model."
             )
         return TextEncoder(Tokens(tokenizer), limits, length_limit(job, config) or BLOCK_LENGTH)
-    single = supervised_encoder(job, tokenizer, config)
+    single = supervised_encoder(job, tokenizer, config, format_1)
     return single if task.type == "sft" else AnswersEncoder(single, task.type)
 
 
-def supervised_encoder(job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrainedConfig") -> SupervisedEncoder:
+def supervised_encoder(
+    job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrainedConfig", format_1: bool = False
+) -> SupervisedEncoder:
     kind = PairedEncoder if config.is_encoder_decoder else CausalEncoder
-    return kind(Tokens(tokenizer), Limits.of(config), ChatFormat(tokenizer), job.data)
+    chat_format = ChatFormat(tokenizer, end_tokens(job.model, config), closes_turns=not format_1)
+    return kind(Tokens(tokenizer), Limits.of(config), chat_format, job.data, keeps_prompts=not format_1)

@@ -8,6 +8,7 @@ from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.job import Job
 from orchestrator.tasks.encoders.chat import ChatFormat
 from orchestrator.tasks.encoders.limits import Limits, length_limit
+from orchestrator.tasks.encoders.tokens import end_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -25,17 +26,17 @@ def warnings_for(
         yield f"The metric '{min(metrics)}' has no answers to score without data.eval and output.eval_generate."
     if not tally.counts["chats"] or config.is_encoder_decoder:
         return
-    end_of_turn = ChatFormat(tokenizer).end_of_turn
-    end_ids = getattr(config.get_text_config(), "eos_token_id", None)
-    known_ends = end_ids if isinstance(end_ids, list) else [end_ids]
-    if end_of_turn is None:
+    ends = end_tokens(job.model, config)
+    frame = ChatFormat(tokenizer, ends).frame
+    if frame.is_closed_by_us:
         yield (
-            "The chat template closes the assistant's turn with no special token of this tokenizer, so generation "
-            "will not stop there by itself. data.chat_template: plain closes it with the end token."
+            "The chat template closes the assistant's turn with no special token of this tokenizer, so the end token "
+            "is trained after each answer, and each turn of a chat is an example of its own. data.chat_template: "
+            "plain has that token itself."
         )
-    elif job.adapter and tokenizer.convert_tokens_to_ids(end_of_turn) not in known_ends:
+    elif job.adapter and tokenizer.convert_tokens_to_ids(frame.stops[0]) not in ends:
         yield (
-            f"The chat template closes turns with {end_of_turn!r}, which is not an end token in the model's config. "
+            f"The chat template closes turns with {frame.stops[0]!r}, which is not an end token in the model's config. "
             "A base model has never been trained on it and an adapter leaves its embedding frozen, so the model may "
             "never learn to stop. Start from the instruct model, train all weights, or set data.chat_template: plain."
         )

@@ -12,9 +12,12 @@ from orchestrator.data.examples import SEQUENCES
 from orchestrator.data.layouts.records import Pair, Preference, Question
 from orchestrator.data.rows import Place, Row, RowError
 from orchestrator.data.tally import Tally
-from orchestrator.tasks.encoders.chat import OTHER_TEMPLATE, Passage
+from orchestrator.tasks.encoders.chat import Passage
+from orchestrator.tasks.encoders.chat_rendering import OTHER_TEMPLATE
 from orchestrator.tasks.encoders.common import batch_of, origin, screen
 from orchestrator.tasks.encoders.sft import Example, SupervisedEncoder, Tokenized
+
+_SEVERAL_TEXTS = f"an answer of several turns is not one text for this model. Keep one turn. {OTHER_TEMPLATE}"
 
 
 class AnswersEncoder:
@@ -31,7 +34,12 @@ class AnswersEncoder:
         passages = [self._passages(row, record, tally) for row, record in zip(rows, records, strict=True)]
         tokenized, examples = self._single.tokenized(list(chain.from_iterable(passages)), tally), []
         for row, record, of_row in zip(rows, records, passages, strict=True):
-            pieces, is_question = list(islice(tokenized, len(of_row))), isinstance(record, Question)
+            pieces, is_question = (
+                list(chain.from_iterable(islice(tokenized, len(of_row)))),
+                isinstance(record, Question),
+            )
+            if len(pieces) > len(of_row):
+                raise RowError(_SEVERAL_TEXTS, row.place)
             if answers := self._fitted(pieces, is_question, row.place, tally):
                 content = "".join(passage.text for passage in of_row)
                 examples.append(self._joined(answers, origin(row, content), (record.label or 0) if is_question else 0))
@@ -49,11 +57,11 @@ class AnswersEncoder:
         once = Tally()  # a row is noted once, however many of its answers have the same fault
         passages = [self._single.passages(row, answer, once) for answer in answers]
         if any(len(of_answer) != 1 for of_answer in passages):
-            raise RowError(
-                f"an answer of several turns is not one text for this model. Keep one turn. {OTHER_TEMPLATE}", row.place
-            )
+            raise RowError(_SEVERAL_TEXTS, row.place)
         screen("".join(passage.text for (passage,) in passages), row, tally)
-        tally.counts["chats"] += bool(once.counts["chats"])
+        if isinstance(record, Preference) or once.counts["chats"]:
+            tally.counts["chats" if once.counts["chats"] else "bare"] += 1
+        tally.unread_keys.update(once.unread_keys)
         for kind in once.places:
             tally.note(kind, row.place)
         return [passage for (passage,) in passages]

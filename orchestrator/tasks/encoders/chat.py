@@ -1,41 +1,32 @@
 """Finds the assistant's turns in the text that any chat template makes of a chat.
 
-A turn is what the template adds to the prompt that the model would get at inference. So templates need no markers,
-and one that rewrites earlier turns gives several texts instead of a wrong mask.
+A turn is what the template adds to the prompt that the model would get at inference, up to a stop token. So templates
+need no markers, and one that rewrites earlier turns gives several texts instead of a wrong mask. Each turn goes
+through the check of `pieces.py`.
 """
 
-import datetime
-import json
-import re
-from collections.abc import Callable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.data.cache import key_of
-from orchestrator.data.chats import Chat, Message
-from orchestrator.data.layouts.supervised import exchange
-from orchestrator.data.rows import RowError, printable, shown
-from orchestrator.spec.errors import JobError
+from orchestrator.data.chats import Chat, Message, other_keys
+from orchestrator.data.rows import RowError, shown
+from orchestrator.tasks.encoders.chat_frame import Frame, frame_of
+from orchestrator.tasks.encoders.chat_reasoning import answer_after, closes_reasoning, opens_reasoning, with_reasoning
+from orchestrator.tasks.encoders.chat_rendering import OTHER_TEMPLATE, Dialect, Renderer, reasoning_of
+from orchestrator.tasks.encoders.chat_templates import RESERVED_VARIABLES
+from orchestrator.tasks.encoders.chat_tools import has_details, require_tools_placed, require_tools_whole, stand_ins
+from orchestrator.tasks.encoders.pieces import PieceError, Pieces, Slots
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-OTHER_TEMPLATE = "Set data.chat_template to chatml, plain or a template of your own."
-
-_MARK = "Qzmark7"
-_PROBE = exchange("Question", _MARK)
-_CALL = {"id": "call12345", "type": "function", "function": {"name": "function", "arguments": {}}}
-_ROLE_PROBES: dict[str, list[Message]] = {
-    "system": [{"role": "system", "content": _MARK}, _PROBE[0]],
-    "tool": [
-        _PROBE[0],
-        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-        {"role": "tool", "content": _MARK, "name": "function", "tool_call_id": _CALL["id"]},
-    ],
-}
+_ANCHOR = "Qzanchor7"
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _TURNS_BETWEEN_LENGTH_CHECKS = 16
-_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_FIXED_DAY = datetime.datetime(2025, 1, 1)
+_MOST_OUTLINES = 1024
 
 
 class Passage(NamedTuple):
@@ -47,134 +38,207 @@ class Passage(NamedTuple):
     """A chat has its start and end tokens written out."""
 
 
-class _Frame(NamedTuple):
-    """What the template writes around an answer."""
+class Rendered(NamedTuple):
+    passages: list[Passage]
+    remarks: set[str]
+    """What the user should hear of, as the kinds of `notices.py`."""
+    unread: set[str]
+    """The keys of messages, and the options, that the template makes no use of."""
 
-    unprompted_header: str
-    """The opening of the assistant's turn, in templates that ignore `add_generation_prompt`."""
-    lead: str
-    """All that stands between the prompt and the answer."""
-    end_of_turn: str | None
+
+class _Outline(NamedTuple):
+    """How a turn of a chat of some shape is rendered, and where its pieces then are."""
+
+    dialect: Dialect
+    prompt: Slots
+    answer: Slots
     trailer: str
-    """What follows the end of the last turn."""
+    """What the template writes after the stop token."""
+    closing: str
+    """What is added to a turn that it leaves without one."""
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", ends: Collection[int] = (), closes_turns: bool = True):
+        """`ends` are the ids at which the model already stops. Runs of format 1 did not have `closes_turns`."""
         self._tokenizer = tokenizer
-        self.identity = key_of(tokenizer.chat_template, tokenizer.special_tokens_map)
+        self._renderer = Renderer(tokenizer)
+        self._ends = [tokenizer.eos_token, *filter(None, tokenizer.convert_ids_to_tokens(list(ends)))]
+        self._closes_turns = closes_turns
+        self._outlines: dict[tuple[Any, ...], _Outline] = {}
+        self.identity = key_of(tokenizer.chat_template, tokenizer.special_tokens_map, self._ends, closes_turns)
+
+    @cached_property
+    def frame(self) -> Frame:
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        special = {token for token in (*added, self._tokenizer.eos_token) if token and token.strip()}
+        return frame_of(self._renderer, special, self._ends, self._tokenizer.eos_token)
 
     @property
-    def end_of_turn(self) -> str | None:
-        """The special token at which the model is to stop, if the template has one."""
-        return self._frame.end_of_turn
+    def stop_ids(self) -> list[int]:
+        """The tokens that trained answers and calls end in, besides those at which the model already stops."""
+        return [self._tokenizer.convert_tokens_to_ids(token) for token in self.frame.stops if token]
 
-    def passages(self, chat: Chat, is_overlong: Callable[[str], bool]) -> list[Passage]:
+    def rendered(self, chat: Chat, is_overlong: Callable[[str], bool]) -> Rendered:
         """Stops at a turn whose prompt `is_overlong`, as each turn costs a rendering of all before it."""
-        if left_out := self._roles_left_out & {message["role"] for message in chat.messages}:
-            raise RowError(f"the chat template leaves out {min(left_out)} messages. {OTHER_TEMPLATE}")
-        passages: list[Passage] = []
-        for count, index in enumerate(filter(None, chat.trained), start=1):  # turn 0 has no prompt
-            text, start = self._turn(chat, index)
+        self._require_options(chat.options or {})
+        pieces, passages, remarks = Pieces(chat), list[Passage](), set[str]()
+        shapes = [repr(message) for message in pieces.marked]
+        for count, turn in enumerate(filter(None, chat.trained), start=1):  # turn 0 has no prompt
+            try:
+                prompt, answer = self._turn(pieces, turn, self._known_outline(pieces, turn, shapes))
+                if chat.tools and count == 1:
+                    require_tools_whole(chat.tools, prompt)
+            except RowError as error:
+                raise RowError(f"{error.reason} {self._remedy(error, chat, turn)}".strip()) from None
+            if chat.tools and count == 1 and not has_details(chat.tools, prompt):
+                remarks.add("tool_details")
+            if opens_reasoning(prompt) and answer.lstrip().startswith("</think>"):
+                remarks.add("no_reasoning")
+            header = self.frame.unprompted_header
+            text, start = prompt + answer, len(prompt) + (len(header) if answer.startswith(header) else 0)
             continues = bool(passages) and text.startswith(passages[-1].text, 0, start)
             passages.append(Passage(text, [*(passages.pop().spans if continues else []), (start, len(text))]))
             if count % _TURNS_BETWEEN_LENGTH_CHECKS == 0 and is_overlong(text[:start]):
                 break
-        return passages
+        return Rendered(passages, remarks, self._unread(chat, passages))
 
-    def _turn(self, chat: Chat, index: int) -> tuple[str, int]:
-        """The text up to the end of a turn, and where the part begins that the model writes."""
-        prompt = self._render(chat.messages[:index], chat.tools, opening=True)
-        whole = self._render(chat.messages[: index + 1], chat.tools)
-        start = len(prompt)
-        if not whole.startswith(prompt):  # such as a system message that moves to the last turn
-            before, found, _ = self._render([*chat.messages[:index], _PROBE[1]], chat.tools).rpartition(_MARK)
-            start = len(before.removesuffix(self._frame.lead))
-            if not found or not whole.startswith(before[:start]):
-                raise RowError(f"the chat template hides where message {index + 1} begins. {OTHER_TEMPLATE}")
-        answer = whole[start:].removesuffix(self._frame.trailer)
-        _require_rendered(chat, index, prompt, answer)
-        header = self._frame.unprompted_header
-        return prompt + answer, len(prompt) + (len(header) if answer.startswith(header) else 0)
+    def _unread(self, chat: Chat, passages: list[Passage]) -> set[str]:
+        unread = {name for name in chat.options or () if not self._renderer.reads(name)}
+        for message in chat.messages:
+            for key in other_keys(message):
+                value = message[key]
+                is_written = not isinstance(value, str) or any(value in passage.text for passage in passages)
+                if not (is_written and self._renderer.reads(key)):
+                    unread.add(key)
+        return unread
 
-    @cached_property
-    def _frame(self) -> _Frame:
-        if not self._tokenizer.chat_template:
-            raise JobError(
-                f"the data has chats, but {self._tokenizer.name_or_path} has no chat template. "
-                "Set data.chat_template to plain, which suits any model, or to a template of your own."
-            )
-        try:
-            prompt, whole = self._render(_PROBE[:1], opening=True), self._render(_PROBE)
-            has_opening = prompt != self._render(_PROBE[:1])
-            _, _, between_turns = self._render([*_PROBE, _PROBE[0]]).partition(_MARK)
-        except RowError as error:
-            raise JobError(error.reason) from None
-        head, found, tail = whole.partition(_MARK)
-        if not found:
-            raise JobError(f"the chat template does not write the assistant's text. {OTHER_TEMPLATE}")
-        if not head.startswith(prompt):
-            raise JobError(
-                f"the chat template prompts with {prompt[-40:]!r} but writes answers after {head[-40:]!r}, so the "
-                f"model would be trained on another text than it is asked to continue. {OTHER_TEMPLATE}"
-            )
-        lead, end_of_turn = head[len(prompt) :], self._end_of_turn(tail, between_turns)
-        trailer = tail.partition(end_of_turn)[2] if end_of_turn else ""
-        return _Frame("" if has_opening else lead.rstrip(" "), lead, end_of_turn, trailer)
+    def _require_options(self, options: dict[str, Any]) -> None:
+        """A switch that the template lacks is only named, but text in an option is a piece of the row."""
+        for name, value in options.items():
+            if name in RESERVED_VARIABLES:
+                raise RowError(f"chat_template_kwargs has {shown(name)}, which is no option of a template. Remove it.")
+            if not isinstance(value, bool) and value and not self._renderer.reads(name):
+                raise RowError(
+                    f"chat_template_kwargs has {shown(name)}, which the chat template does not read. Remove it, or "
+                    "set data.chat_template to a template that does."
+                )
 
-    def _end_of_turn(self, at_end: str, between_turns: str) -> str | None:
-        """The end token if it closes every turn; otherwise the first special token after an answer."""
-        before, end_token, _ = at_end.partition(self._tokenizer.eos_token)
-        if end_token and between_turns.startswith(before + end_token):
-            return end_token
-        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        return min((token for token in special if token in at_end), key=at_end.find, default=None)
+    def _turn(self, pieces: Pieces, turn: int, outline: _Outline) -> tuple[str, str]:
+        """The prompt of a turn, and what the model is to write after it."""
+        chat = pieces.chat
+        prompt, answer = self._split(chat.messages[: turn + 1], chat.tools, chat.options, outline.dialect)
+        answer = answer.removesuffix(outline.trailer)
+        pieces.require_whole(turn, outline.prompt, prompt)
+        pieces.require_whole(turn, outline.answer, answer)
+        if not self._closes_turns:
+            return prompt, answer
+        answer += outline.closing
+        if not answer.endswith((*self.frame.stops, *self._ends)):  # as where a template passes over an empty turn
+            answer += self.frame.after_answer
+        return prompt, answer
 
-    @cached_property
-    def _roles_left_out(self) -> set[str]:
-        self._frame  # noqa: B018 (a fault of the template itself comes first)
-        left_out = set()
-        for role, probe in _ROLE_PROBES.items():
+    def _known_outline(self, pieces: Pieces, turn: int, shapes: list[str]) -> _Outline:
+        chat = pieces.chat
+        key = (tuple(shapes[: turn + 1]), min(len(chat.tools or ()), 2), repr(chat.options))
+        if outline := self._outlines.get(key):
+            return outline
+        outline = self._outline(pieces, turn)
+        for earlier in pieces.dropped_remarks(turn, outline.prompt):  # the template must at least be able to write them
+            self._known_outline(pieces, earlier, shapes)
+        if len(self._outlines) >= _MOST_OUTLINES:
+            self._outlines.clear()
+        self._outlines[key] = outline
+        return outline
+
+    def _outline(self, pieces: Pieces, turn: int) -> _Outline:
+        """In the first dialect in which the template has a place for every piece."""
+        errors = []
+        for dialect in self._renderer.dialects(pieces.marked[: turn + 1]):
             try:
-                if _MARK not in self._render(probe, opening=True):
-                    left_out.add(role)
-            except RowError:
-                continue  # it refuses the role, and will say so for a real row
-        return left_out
+                return self._outline_in(dialect, pieces, turn)
+            except RowError as error:
+                errors.append(error)
+        raise max(errors, key=lambda error: error.placed if isinstance(error, PieceError) else 0)
 
-    def _render(self, messages: list[Message], tools: Any = None, *, opening: bool = False) -> str:
-        try:
-            template = _without_clock(self._tokenizer.get_chat_template(tools=tools))
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=template, add_generation_prompt=opening, tokenize=False
+    def _outline_in(self, dialect: Dialect, pieces: Pieces, turn: int) -> _Outline:
+        chat, messages = pieces.chat, pieces.marked[: turn + 1]
+        prompt, answer = self._split(messages, stand_ins(chat.tools), chat.options, dialect)
+        given, written = Slots.of(prompt), Slots.of(answer)
+        pieces.require_placed(turn, given, written, self.frame.opening)
+        placed = len({*given.pieces, *written.pieces})
+        require_tools_placed(chat.tools, prompt, placed)
+        if answer.count("</think>") > 1:
+            raise PieceError(
+                f"the chat template gives message {turn + 1} two blocks of reasoning.", "reasoning", placed
             )
-        except Exception as error:  # a template can fail in any way that an expression can
-            line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
-            reason = printable(str(error))[:300].rstrip(".")
-            raise RowError(f"the chat template fails{line}: {reason}. {OTHER_TEMPLATE}") from None
+        _refuse_misread(dialect, messages, prompt + answer)
+        tail = written.gaps[-1]
+        stops = [(tail.index(stop), stop) for stop in (*self.frame.stops, *self._ends) if stop and stop in tail]
+        if not stops:
+            closing = self.frame.after_call if "tool_calls" in messages[-1] else self.frame.after_answer
+            return _Outline(dialect, given, written, "", closing)
+        start, stop = min(stops)
+        written.gaps[-1], trailer = tail[: start + len(stop)], tail[start + len(stop) :]
+        return _Outline(dialect, given, written, trailer, "")
+
+    def _split(self, messages: list[Message], tools: Any, options: Any, dialect: Dialect) -> tuple[str, str]:
+        """The prompt of the last message, and all that the template writes for that message."""
+        reasoning = reasoning_of(messages[-1])
+        is_put_back = dialect.reasoning == "around the template"
+        may_close = self._renderer.knows_think_tags or is_put_back
+
+        def prompt_and_whole(given: list[Message]) -> tuple[str, str]:
+            spelled = dialect.spelled(given)
+            prompt = self._renderer.render(spelled[:-1], tools, options, opening=True)
+            return prompt, self._renderer.render(spelled, tools, options)
+
+        prompt, whole = prompt_and_whole(messages)
+        if reasoning and closes_reasoning(prompt):
+            raise PieceError(
+                f"message {len(messages)} has reasoning, but the chat template's prompt tells the model not to reason.",
+                "reasoning",
+                placed=len(messages),
+            )
+        answer = answer_after(prompt, whole, may_close)
+        if answer is None:  # earlier text differs, such as a system message that moves to the last turn
+            *earlier, previous, last = messages
+            texts = prompt_and_whole([*earlier, previous | {"content": previous["content"] + _ANCHOR}, last])
+            if all(_ANCHOR in text for text in texts):
+                prompt_end, whole_end = (text.rpartition(_ANCHOR)[2] for text in texts)
+                answer = answer_after(prompt_end, whole_end, may_close)
+        if answer is None:
+            raise PieceError(
+                f"the chat template prompts for message {len(messages)} with {prompt[-40:]!r} but does not write it "
+                "after that, so the model would be trained on another text than it is asked to continue."
+            )
+        if is_put_back and (self._renderer.knows_think_tags or opens_reasoning(prompt)):
+            answer = with_reasoning(reasoning, prompt, answer)
+        return prompt, answer
+
+    def _remedy(self, error: RowError, chat: Chat, turn: int) -> str:
+        """Names a switch of the template's only after trying it."""
+        kind = error.kind if isinstance(error, PieceError) else ""
+        if kind not in ("reasoning", "no reasoning"):
+            return OTHER_TEMPLATE
+        is_on = kind == "reasoning"
+        for switch in filter(self._renderer.reads, _THINKING_SWITCHES):
+            pieces = Pieces(chat._replace(options={**(chat.options or {}), switch: is_on}))
+            with suppress(RowError):
+                self._turn(pieces, turn, self._outline(pieces, turn))
+                setting = f"{{{switch}: {str(is_on).lower()}}}"
+                return f"Set data.chat_template_kwargs to {setting}, or give that in a column chat_template_kwargs."
+        if is_on:
+            return "Remove the reasoning, or set data.chat_template to chatml or plain, which have a place for it."
+        return ""
 
 
-@lru_cache
-def _without_clock(template: str) -> str:
-    """A template that writes today's date would make every day's examples those of another run."""
-    return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), template)
-
-
-def _require_rendered(chat: Chat, index: int, prompt: str, answer: str) -> None:
-    """Many templates pass over what they do not know."""
-    message = chat.messages[index]
-    expected = [
-        *((f"the tool {shown(name)}", name, prompt) for name in _names(chat.tools)),
-        *((f"the call of {shown(name)}", name, answer) for name in _names(message.get("tool_calls"))),
-        *(
-            (f"the text of message {index + 1}", word, answer)
-            for word in re.findall(r"\w+", message["content"][-40:])[-1:]
-        ),
-    ]
-    for what, trace, text in expected:
-        if trace not in text:
-            raise RowError(f"the chat template leaves out {what}. {OTHER_TEMPLATE}")
-
-
-def _names(functions: list[dict[str, Any]] | None) -> list[str]:
-    return [item["function"]["name"] for item in functions or []]
+def _refuse_misread(dialect: Dialect, messages: list[Message], outline: str) -> None:
+    """A template that expects text and gets an object prints it as Python does, with every mark in it."""
+    if dialect.content_in_parts and ("[{'type': 'text'" in outline or '[{"type": "text"' in outline):
+        raise PieceError("the chat template cannot read a message's content in parts.")
+    for message in messages if not dialect.arguments_as_text else ():
+        for call in message.get("tool_calls", ()):
+            arguments = call["function"]["arguments"]
+            if isinstance(arguments, dict) and arguments and repr(arguments) in outline:
+                raise PieceError("the chat template writes a call's arguments as Python does, not as JSON.")

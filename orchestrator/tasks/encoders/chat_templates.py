@@ -1,13 +1,24 @@
 """The value of `data.chat_template`, as Jinja text."""
 
+import re
+from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from orchestrator.spec.data import NAMED_CHAT_TEMPLATES, is_template_file
 from orchestrator.spec.errors import JobError
+from orchestrator.tasks.encoders.chat_rendering import mentions, source_of
 
 MAX_TEMPLATE_BYTES = 2**20
 
-# One template, with a way to open and to close a turn filled in. Tools are marked with tags, as in Qwen and Hermes.
+RESERVED_VARIABLES = {
+    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs", "sanitize_control_tokens"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
+"""The names that transformers gives a template, or takes for itself."""
+
+# One template, with a way to open and to close a turn filled in. Reasoning and tools are in tags, as in Qwen.
 _TURNS = r"""
 {%- if tools %}
     {{- opening('system') + 'You can call these tools:\n<tools>\n' }}
@@ -16,7 +27,9 @@ _TURNS = r"""
 {%- endif %}
 {%- for message in messages %}
     {%- set content = message.content or '' %}
-    {{- opening(message.role) + content }}
+    {{- opening(message.role) }}
+    {%- if message.reasoning_content %}{{ '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}{% endif %}
+    {{- content }}
     {%- for call in message.tool_calls or [] %}
         {%- set function = {'name': call.function.name, 'arguments': call.function.arguments} %}
         {{- ('\n' if content or not loop.first else '') + '<tool_call>' + function | tojson + '</tool_call>' }}
@@ -41,6 +54,27 @@ def jinja_text(value: str, *, with_start_token: bool = False) -> str:
         )
         return macros + ("\n{{- bos_token }}" if with_start_token else "") + _TURNS
     return _read(Path(value)) if is_template_file(value) else value
+
+
+def with_defaults(template: Any, variables: dict[str, Any]) -> Any:
+    """Writes `data.chat_template_kwargs` into a template, or into each of several, as the defaults of its variables.
+
+    So the saved model gets the prompts that it was trained on, and whoever uses it can still give other values.
+    """
+    lines = []
+    for name, value in variables.items():
+        if not name.isidentifier() or name in RESERVED_VARIABLES:
+            raise JobError(f"data.chat_template_kwargs: {name!r} is no option of a chat template. Remove it.")
+        if not mentions(source_of(template), name):
+            words = set(re.findall(r"[a-z_]{5,}", source_of(template)))
+            nearest = "".join(f" Did you mean '{word}'?" for word in get_close_matches(name, words, 1, 0.75))
+            raise JobError(f"data.chat_template_kwargs: the chat template does not read {name!r}. Remove it.{nearest}")
+        # Python writes JSON's values as Jinja reads them.
+        lines.append(f"{{%- if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n")
+    defaults = "".join(lines)
+    if isinstance(template, dict):
+        return {name: defaults + text.removeprefix(defaults) for name, text in template.items()}
+    return defaults + template.removeprefix(defaults)
 
 
 def _read(path: Path) -> str:

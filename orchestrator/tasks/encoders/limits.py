@@ -39,14 +39,8 @@ class Limits:
         if positions and text.model_type.endswith(_POSITIONS_START_AT_2):
             positions -= 2
         is_relative = any(getattr(text, key, None) for key in ("rope_parameters", "rope_theta", "alibi"))
-        if text.model_type == "hgrn_bit":  # it has no positions at all
-            positions = None
+        is_relative |= text.model_type == "hgrn_bit"  # it has no positions at all
         return cls(getattr(text, "vocab_size", None), *((None, positions) if is_relative else (positions, None)))
-
-    @property
-    def context(self) -> int | None:
-        """The most tokens that the model can hold. Recurrent models and T5 have no such limit."""
-        return self.positions or self.trained_positions
 
     def require_room_for(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         """Added tokens past the embedding are common, and a fault only where the data has them."""
@@ -66,8 +60,8 @@ class Limits:
 
 
 def length_limit(job: Job, config: "PreTrainedConfig") -> int | None:
-    """Resolves `data.max_length`. None means that no example is cut, however long it is."""
-    context = Limits.of(config).context
+    """Resolves `data.max_length`. Left out, only a table of positions is a limit. None means that there is none."""
+    context = Limits.of(config).positions
     if job.task.type == "text":
         return job.data.max_length or min(BLOCK_LENGTH, context or BLOCK_LENGTH)
     return job.data.max_length or context
@@ -79,15 +73,17 @@ class Fitting:
     overlong: str
     positions: int | None
     is_given: bool
-    """Whether the job gives `max_length`. Otherwise it is the model's context."""
+    """Whether the job gives `max_length`. Otherwise it is the model's number of positions."""
 
     @classmethod
     def of(cls, spec: DataSpec, limits: Limits) -> "Fitting":
-        max_length = spec.max_length or limits.context or _ANY_LENGTH
+        max_length = spec.max_length or limits.positions or _ANY_LENGTH
         return cls(max_length, spec.overlong or "truncate", limits.positions, spec.max_length is not None)
 
     def keeps(self, length: int, place: Place, tally: Tally) -> bool:
         """Whether a row of this length goes on, to be cut if need be."""
+        if length > self.max_length and not self.is_given:
+            tally.counts["past_positions"] += 1
         if length > self.max_length and self.overlong == "error":
             limit, remedy = ("data.max_length", "Raise that") if self.is_given else ("the model holds", "Shorten it")
             raise RowError(

@@ -16,6 +16,7 @@ from orchestrator.tasks.encoders.sft import SupervisedEncoder
 
 _SCHEMA = shard_schema(input_ids=pa.int32())
 _STAND_IN = "answer"
+_STAND_IN_TURN = {"role": "assistant", "content": "<think></think>answer"}  # it fits a prompt that opens reasoning too
 
 
 class PromptEncoder:
@@ -28,7 +29,7 @@ class PromptEncoder:
     def encode(self, rows: Sequence[Row], records: Sequence[Any], tally: Tally) -> pa.RecordBatch:
         examples = []
         for row, record in zip(rows, records, strict=True):
-            passage = self._supervised.passages(row, _answered(record, row), tally)[-1]
+            passage = self._supervised.passages(row, _answered(record, row), Tally())[-1]
             prompt = passage.text[: passage.spans[-1][0]]
             screen(prompt, row, tally)
             ids = self._supervised.prompt_ids(prompt, passage.is_chat, row.place, tally)
@@ -46,4 +47,4 @@ def _answered(record: Pair | Chat, row: Row) -> Pair | Chat:
     given = record.messages[:-1] if record.messages and record.messages[-1]["role"] == "assistant" else record.messages
     if not given:
         raise RowError("the chat has no message to answer. Add the user's.", row.place)
-    return Chat([*given, {"role": "assistant", "content": _STAND_IN}], [len(given)], record.tools)
+    return record._replace(messages=[*given, _STAND_IN_TURN], trained=[len(given)])

@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from orchestrator.data.cache import key_of
 from orchestrator.data.chats import Chat
+from orchestrator.data.layouts.conversations import exchange
 from orchestrator.data.layouts.records import Pair
-from orchestrator.data.layouts.supervised import exchange
 from orchestrator.data.rows import Place, Row, RowError
 from orchestrator.data.tally import Tally
 from orchestrator.spec.data import DataSpec
@@ -30,25 +30,30 @@ class Tokenized(NamedTuple):
     answer: Any
     """The mask of trained tokens, or the ids of the target."""
     splits_token: bool = False
-    """Whether a token lies across the start of an answer."""
+    """Whether the user's prompt and answer, read as one text, would have a token in common."""
 
 
 class SupervisedEncoder(ABC):
     joins_rows = False
     schema: pa.Schema
 
-    def __init__(self, tokens: Tokens, limits: Limits, chat_format: ChatFormat, spec: DataSpec) -> None:
+    def __init__(
+        self, tokens: Tokens, limits: Limits, chat_format: ChatFormat, spec: DataSpec, keeps_prompts: bool = True
+    ) -> None:
+        """With `keeps_prompts`, a prompt has its tokens of inference whatever follows. Runs of format 1 lack that."""
+        self._keeps_prompts = keeps_prompts
         self._tokens = tokens
         self._limits = limits
         self._chat_format = chat_format
         self.fitting = Fitting.of(spec, limits)
         self._max_length = self.fitting.max_length
         self.pairs_are_chats = spec.asks_for_chats
-        settings = (self.fitting, self.pairs_are_chats, limits.vocabulary)
+        settings = (self.fitting, self.pairs_are_chats, limits.vocabulary, keeps_prompts)
         self.identity = key_of("sft", self.schema.names, tokens.identity, chat_format.identity, settings)
 
     @abstractmethod
-    def tokenized(self, passages: list[Passage], tally: Tally) -> Iterator[Tokenized]: ...
+    def tokenized(self, passages: list[Passage], tally: Tally) -> Iterator[list[Tokenized]]:
+        """For each passage its example or, where one sequence of tokens cannot serve all its turns, one for each."""
 
     @abstractmethod
     def example(self, tokenized: Tokenized) -> Example | None:
@@ -72,7 +77,7 @@ class SupervisedEncoder(ABC):
             drafts.append((row.place, len(of_row), [origin(row, text)]))
         tokenized, examples = self.tokenized(passages, tally), []
         for place, count, origins in drafts:
-            for example in self._fitted(list(islice(tokenized, count)), place, tally):
+            for example in self._fitted(list(chain.from_iterable(islice(tokenized, count))), place, tally):
                 examples.append((*example, origins))
                 origins = []
         return batch_of(examples, self.schema)
@@ -86,6 +91,7 @@ class SupervisedEncoder(ABC):
         if self.pairs_are_chats:
             return self._chat_passages(row, Chat(exchange(*record), trained=[1]), tally)
         prompt, completion = record
+        tally.counts["bare"] += 1
         if not completion.strip():
             tally.note("empty_answer", row.place)
         return [Passage(prompt + completion, [(len(prompt), len(prompt) + len(completion))], False)]
@@ -96,10 +102,16 @@ class SupervisedEncoder(ABC):
             return len(self._tokens.encode([prompt])[0]) > self._max_length
 
         try:
-            passages = self._separated(self._chat_format.passages(chat, is_overlong))
+            passages, remarks, unread = self._chat_format.rendered(chat, is_overlong)
         except RowError as error:
             raise RowError(error.reason, row.place) from None
+        passages = self._separated(passages)
         tally.counts["chats"] += 1
+        tally.unread_keys.update(unread)
+        for kind in sorted(remarks | chat.remarks):
+            tally.note(kind, row.place)
+        if chat.trained and chat.trained[-1] < len(chat.messages) - 1:
+            tally.note("closing_turns", row.place)
         if any(not chat.messages[i]["content"].strip() and "tool_calls" not in chat.messages[i] for i in chat.trained):
             tally.note("empty_answer", row.place)
         if chat.trained[:1] == [0]:

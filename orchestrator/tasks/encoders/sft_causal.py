@@ -9,29 +9,54 @@ from orchestrator.tasks.encoders.common import CAUSAL_SCHEMA
 from orchestrator.tasks.encoders.sft import Example, SupervisedEncoder, Tokenized
 from orchestrator.tasks.encoders.tokens import token_at, tokens_before
 
+_CONTEXT_CHARACTERS = 32
+
 
 class CausalEncoder(SupervisedEncoder):
-    """Prompt and answer are tokenized as one text, and told apart by character offsets."""
+    """Prompt and answer are tokenized as one text, and told apart by character offsets.
+
+    Where that would give the prompt other tokens than it has at inference, the answer is tokenized after it instead.
+    """
 
     schema = CAUSAL_SCHEMA
 
-    def tokenized(self, passages: list[Passage], tally: Tally) -> Iterator[Tokenized]:
+    def tokenized(self, passages: list[Passage], tally: Tally) -> Iterator[list[Tokenized]]:
         encodings = self._tokens.encode([passage.text for passage in passages], tally)
-        for (text, spans, is_chat), encoding in zip(passages, encodings, strict=True):
-            ids, trained, splits_token = encoding.ids, bytearray(len(encoding)), False
+        for passage, encoding in zip(passages, encodings, strict=True):
+            text, spans, is_chat = passage
+            ids, trained, changes_prompt = encoding.ids, bytearray(len(encoding)), False
             for start, end in spans:
                 first, begins_earlier = token_at(encoding, start)
                 last = len(ids) if end == len(text) else tokens_before(encoding, end)
                 trained[first:last] = b"\1" * (last - first)
-                splits_token |= begins_earlier
-            if not is_chat:
-                if not (ids and trained[-1] and ids[-1] == self._tokens.end):
-                    ids.append(self._tokens.end)
-                    trained.append(True)
-                if prefix := self._tokens.missing_prefix(ids):
-                    ids[:0], trained[:0] = prefix, bytes(len(prefix))
-            trained[:1] = b"\0"  # nothing comes before it to predict it from
-            yield Tokenized(len(ids), ids, trained, splits_token)
+                changes_prompt = changes_prompt or begins_earlier or self._regroups_spaces(text[:start], ids, first)
+            if changes_prompt and self._keeps_prompts:
+                yield [self._apart(text[:start], text[start:end], is_chat) for start, end in spans]
+            else:
+                yield [self._framed(ids, trained, is_chat, splits_token=False)]
+
+    def _regroups_spaces(self, prompt: str, ids: list[int], first: int) -> bool:
+        """GPT-2's kind of tokenizer groups a run of spaces or line breaks by what follows it."""
+        if len(prompt) < 2 or not prompt[-2:].isspace():
+            return False
+        end = prompt[max(len(prompt.rstrip()) - _CONTEXT_CHARACTERS, 0) :]
+        return self._tokens.encode([end])[0].ids[-1:] != ids[first - 1 : first]
+
+    def _apart(self, prompt: str, answer: str, is_chat: bool) -> Tokenized:
+        given, written = self._tokens.encode([prompt])[0].ids, self._tokens.continuation(answer)
+        trained = bytearray(len(given)) + b"\1" * len(written)
+        # In a chat the boundary is the template's, and nothing that the user could move.
+        return self._framed(given + written, trained, is_chat, splits_token=not is_chat)
+
+    def _framed(self, ids: list[int], trained: bytearray, is_chat: bool, splits_token: bool) -> Tokenized:
+        if not is_chat:
+            if not (ids and trained[-1] and ids[-1] == self._tokens.end):
+                ids.append(self._tokens.end)
+                trained.append(True)
+            if prefix := self._tokens.missing_prefix(ids):
+                ids[:0], trained[:0] = prefix, bytes(len(prefix))
+        trained[:1] = b"\0"  # nothing comes before it to predict it from
+        return Tokenized(len(ids), ids, trained, splits_token)
 
     def example(self, tokenized: Tokenized) -> Example | None:
         trained = tokenized.answer[: self._max_length].rstrip(b"\0")  # tokens after the last trained one teach nothing

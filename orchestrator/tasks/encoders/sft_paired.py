@@ -17,13 +17,13 @@ class PairedEncoder(SupervisedEncoder):
     def _separated(self, passages: list[Passage]) -> list[Passage]:
         return [Passage(text[:end], [(start, end)]) for text, spans, _ in passages for start, end in spans]
 
-    def tokenized(self, passages: list[Passage], tally: Tally) -> Iterator[Tokenized]:
+    def tokenized(self, passages: list[Passage], tally: Tally) -> Iterator[list[Tokenized]]:
         sources = self._tokens.encode([text[: spans[0][0]] for text, spans, _ in passages], tally)
         targets = self._tokens.encode([text[spans[0][0] :] for text, spans, _ in passages], tally)
         for source, target in zip(sources, targets, strict=True):
             source_ids = self._framed(source.ids, self._tokens.suffix) or [self._tokens.end]
             target_ids = self._framed(target.ids, [self._tokens.end])
-            yield Tokenized(max(len(source_ids), len(target_ids)), source_ids, target_ids)
+            yield [Tokenized(max(len(source_ids), len(target_ids)), source_ids, target_ids)]
 
     def _framed(self, ids: list[int], suffix: list[int]) -> list[int]:
         return self._tokens.missing_prefix(ids) + ids + ([] if ids[len(ids) - len(suffix) :] == suffix else suffix)
@@ -40,7 +40,7 @@ class PairedEncoder(SupervisedEncoder):
         return [answer._replace(input_ids=source) for answer in answers]
 
     def prompt_ids(self, prompt: str, is_chat: bool, place: Place, tally: Tally) -> list[int]:
-        (tokenized,) = self.tokenized([Passage(prompt, [(len(prompt), len(prompt))])], tally)
+        ((tokenized,),) = self.tokenized([Passage(prompt, [(len(prompt), len(prompt))])], tally)
         if self.fitting.keeps(tokenized.length, place, tally) and tokenized.length > self._max_length:
             tally.note("truncated", place)
         return self.example(tokenized)[3]

@@ -49,6 +49,15 @@ class Tokens:
             tally.counts["unknown_characters"] += self._unknown_characters(encodings)
         return encodings
 
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of a text that goes on from another, and so gets no space before it as a first word may."""
+        for before in ("\n", "0", "a"):
+            (encoding,) = self.encode([before + text])
+            first, is_shared = token_at(encoding, len(before))
+            if not is_shared:
+                return encoding.ids[first:]
+        return self.encode([text])[0].ids
+
     def _unknown_characters(self, encodings: list[Encoding]) -> int:
         """One unknown token may stand for a whole sentence."""
         if self.unknown is None:
@@ -70,8 +79,9 @@ def end_tokens(spec: ModelSpec, config: "PreTrainedConfig") -> list[int]:
     from orchestrator.models.weight_files import generation_settings
 
     # A new model with another tokenizer has no use for the ids of the old one.
-    stored = {} if spec.init == "random" and spec.tokenizer else generation_settings(spec)
-    ends: list[int] = []
+    is_overruled = (spec.init == "random" and spec.tokenizer) or "eos_token_id" in spec.config
+    stored = {} if is_overruled else generation_settings(spec)
+    ends: list[int | None] = []
     for named in (stored.get("eos_token_id"), getattr(config.get_text_config(), "eos_token_id", None)):
         ends += named if isinstance(named, list) else [named]
     return list(dict.fromkeys(token for token in ends if token is not None))

@@ -21,7 +21,7 @@ CLEAN = [Pair("a, b", "007"), Pair("NA", "no")]
 def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, rows, delimiter, quoting):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([("prompt", "completion"), *rows])
-    assert records_of(written(tmp_path_factory.getbasetemp() / "any.csv", text.getvalue())) == rows
+    assert records_of(written(tmp_path_factory.getbasetemp() / "any.csv", text.getvalue()), quoted=True) == rows
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,22 @@ def test_stray_quotes_in_a_tsv_swallow_no_row_in_silence(tmp_path):
     assert len(cells_of(path, tally)) == 1
     assert tally.places == {"joined_lines": [(0, 2)]}
     assert records_of(path, quoted=False) == [Pair('"open', "x"), Pair('closed"', "y")]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("between", [["where is it,c", "", "too slow,d"], ["too slow,d"], []])
+def test_stray_quotes_that_would_swallow_rows_are_refused(tmp_path, delimiter, between):
+    lines = ["prompt,completion", "hello,a", '"never came,a', *between, 'a bolt of 3",b', "bye,b"]
+    path = written(tmp_path / "a.csv", "\n".join(lines).replace(",", delimiter))
+    with pytest.raises(DataError, match=rf"line 3: .*closes it on line {4 + len(between)}.*quoted: false"):
+        cells_of(path)
+    assert len(cells_of(path, quoted=False)) == 4 + len(list(filter(None, between)))
+    assert len(cells_of(path, quoted=True)) == 3
+
+
+def test_prose_of_several_lines_with_commas_is_one_cell(tmp_path):
+    text, tally = 'prompt,completion\n"Hello, Bob\nhow are you",a\n"one\ntwo,three\nfour",b\n', Tally()
+    assert len(cells_of(written(tmp_path / "a.csv", text), tally)) == 2 and not tally.places
 
 
 def test_a_cell_may_be_larger_than_the_csv_module_allows_by_default(tmp_path):

@@ -9,7 +9,7 @@ from orchestrator.data.chats import read_chat
 from orchestrator.data.layouts.supervised import exchange
 from orchestrator.data.rows import RowError
 from orchestrator.data.tally import Tally
-from orchestrator.tasks.encoders.chat import ChatFormat
+from orchestrator.tasks.encoders.chat_rendering import Renderer
 from tests.data.helpers import GPT2
 from tests.tasks.encoders.helpers import answers_in, supervised, tokenizer_of, turns_in
 from tests.tasks.encoders.templates import TEMPLATES
@@ -75,13 +75,16 @@ def test_turns_without_a_prompt_or_without_an_answer_are_counted():
     question, answer = exchange("a", "b")
     tally, chats = Tally(), [chat_of(answer, question, answer, question), chat_of(question), chat_of()]
     assert answers_in(GPT2, supervised(GPT2, chats, "plain", tally)) == ["b<|endoftext|>"]
-    assert tally.places == {"opening_turn": [(0, 1)], "no_answer": [(0, 2), (0, 3)]}
+    assert tally.places == {"opening_turn": [(0, 1)], "closing_turns": [(0, 1)], "no_answer": [(0, 2), (0, 3)]}
 
 
 @pytest.mark.parametrize(
     ("template", "chat", "message"),
     [
         (BARE, chat_of(*exchange("a", "b"), tools=[{"name": "weather"}]), "leaves out the tool 'weather'"),
+        ("{{ messages[0].content }}", chat_of(*exchange("a", "b")), "leaves out the text of message 2"),
+        (BARE + "{{ 'Bot:' if add_generation_prompt }}", chat_of(*exchange("a", "b")), "than it is asked to continue"),
+        ("{{ messages.__class__.__mro__ }}", chat_of(*exchange("a", "b")), "unsafe"),
         (BARE, chat_of(*TOOL_USE), "leaves out the call of 'weather'"),
         (
             BARE.replace("messages", "messages if message.role != 'system'"),
@@ -103,12 +106,9 @@ def test_a_template_that_would_lose_part_of_a_chat_is_refused(template, chat, me
     [
         (None, "has no chat template.*plain"),
         ("{% for message in %}", "fails on its line 1"),
-        ("{{ messages[0].content }}", "does not write the assistant's text"),
-        (BARE + "{{ '<think>' if add_generation_prompt }}", "another text than it is asked to continue"),
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
 )
-def test_a_template_that_cannot_give_a_right_mask_is_refused(template, message):
+def test_a_template_that_no_row_could_mend_is_refused(template, message):
     with pytest.raises(JobError, match=message):
         supervised(GPT2, [chat_of(*exchange("a", "b"))], template)
 
@@ -119,13 +119,13 @@ def test_a_date_in_the_template_does_not_change_the_examples_from_day_to_day():
 
 
 def test_turns_far_past_max_length_are_not_rendered(monkeypatch):
-    render, lengths = ChatFormat._render, []
+    render, lengths = Renderer.render, []
 
     def counting(self, messages, *arguments, **options):
         lengths.append(len(messages))
         return render(self, messages, *arguments, **options)
 
-    monkeypatch.setattr(ChatFormat, "_render", counting)
+    monkeypatch.setattr(Renderer, "render", counting)
     tally = Tally()
     long = supervised(GPT2, [chat_of(*exchange("a", "b") * 5000)], "plain", tally, max_length=300)
     assert max(lengths) < 100 and tally.counts["truncated"] == 1

@@ -18,8 +18,10 @@ TEXTS = st.text("ab \n:😀猫", max_size=8)
 @given(prompt=TEXTS, completion=TEXTS, max_length=st.integers(1, 30))
 def test_examples_keep_their_form_for_any_pair_and_length(name, prompt, completion, max_length):
     tokenizer, tally = tokenizer_of(name), Tally()
-    ids = [*tokenizer(prompt + completion).input_ids, tokenizer.eos_token_id]
     examples = supervised(name, [Pair(prompt, completion)], tally=tally, max_length=max_length)
+    ids = [*tokenizer(prompt + completion).input_ids, tokenizer.eos_token_id]
+    if tally.counts["split_token"]:
+        ids = supervised(name, [Pair(prompt, completion)])[0]["input_ids"]
     assert len(examples) + tally.counts["no_room"] + tally.counts["no_answer"] == 1
     for example in examples:
         trained = example["trained"]
@@ -27,8 +29,8 @@ def test_examples_keep_their_form_for_any_pair_and_length(name, prompt, completi
         assert trained == sorted(trained) and not trained[0] and trained[-1]
         assert (example["length"], example["target_length"], example["weight"]) == (len(trained), 0, sum(trained))
         assert tally.counts["truncated"] == (len(ids) > max_length)
-        if prompt and len(ids) <= max_length and not tally.counts["split_token"]:
-            assert answers_in(name, examples) == [completion + tokenizer.eos_token]
+        if prompt and len(ids) <= max_length:
+            assert turns_in(name, examples) == [(tokenizer(prompt).input_ids, completion + tokenizer.eos_token)]
 
 
 def test_the_end_token_is_trained_although_it_is_the_pad_token_and_occurs_in_the_prompt():
@@ -51,9 +53,9 @@ def test_an_answer_that_tokenizes_differently_alone_or_also_occurs_in_the_prompt
     assert prompt == tokenizer("ab\nab\n").input_ids
 
 
-def test_a_token_across_the_boundary_is_trained_and_reported():
+def test_a_prompt_that_ends_in_a_space_keeps_its_tokens_and_is_reported():
     tally = Tally()
-    assert answers_in(GPT2, supervised(GPT2, [Pair("Answer: ", "yes")], tally=tally)) == [" yes<|endoftext|>"]
+    assert answers_in(GPT2, supervised(GPT2, [Pair("Answer: ", "yes")], tally=tally)) == ["yes<|endoftext|>"]
     assert tally.places == {"split_token": [(0, 1)]}
 
 

@@ -1,0 +1,92 @@
+"""What the layouts of `sft` and `dpo` share: the columns beside a chat, and the ways in which a cell holds turns."""
+
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from orchestrator.data.chats import listed_turns
+from orchestrator.data.columns import first_of, is_missing, parsed
+from orchestrator.data.layouts.records import Names, Request
+from orchestrator.data.parts import text_of
+from orchestrator.data.rows import Cells, RowError, shown
+
+WITH_TOOLS = " with tools"
+
+_BEGINS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+
+
+class Setting(NamedTuple):
+    """The columns that go with a chat, where the rows have them."""
+
+    system: str | None
+    tools: str | None
+    options: str | None
+
+    @classmethod
+    def of(cls, request: Request, names: Names, taken: Collection[str] = ()) -> "Setting":
+        """Columns that a template has `taken` are in the text already."""
+        free = [name for name in names if name not in taken]
+        # Rows without tools may leave the column out, so the absence of data.tools is judged over all rows.
+        tools = [request.keys["tools"]] if "tools" in request.keys else ["tools", "functions", "toolConfig"]
+        system = first_of(free, "system", "system_prompt", "system_message", "systemInstruction", "system_instruction")
+        return cls(system, first_of(free, *tools), first_of(free, "chat_template_kwargs"))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(filter(None, self))
+
+    def read(self, cells: Cells) -> dict[str, Any]:
+        """Those keyword arguments of `read_chat` for which the row has a value."""
+        given = {}
+        for key, column in zip(self._fields, self, strict=True):
+            if column and not is_missing(cells[column]) and cells[column] not in ("", [], {}, "[]", "{}"):
+                given[key] = text_of(cells[column], "system") if key == "system" else cells[column]
+        return given
+
+
+def exchange(question: Any, answer: Any) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def messages_in(value: Any, column: str) -> list[Any] | None:
+    """The messages of a cell that may hold either text or a chat. In CSV a chat is JSON text."""
+    if isinstance(value, str):
+        is_chat = _BEGINS_AS_MESSAGES.match(value) and _NAMES_A_SPEAKER.search(value) and value.rstrip().endswith("]")
+        return listed_turns(value, column) if is_chat else None
+    items = value if isinstance(value, list) else [value]
+    has_speaker = any(isinstance(item, dict) and _is_message(item) for item in items)
+    return items if has_speaker else None
+
+
+def _is_message(item: dict[str, Any]) -> bool:
+    return bool(item.keys() & {"role", "from"}) and bool(item.keys() & {"content", "value", "parts", "tool_calls"})
+
+
+def transcript_in(text: str) -> list[dict[str, Any]] | None:
+    """The turns of a text as in Anthropic's HH-RLHF, which begins with `Human:` and ends in the assistant's."""
+    before, *parts = _SPEAKER.split(text)
+    if before or parts[:1] != ["Human"] or parts[-2] != "Assistant":
+        return None
+    roles = {"Human": "user", "Assistant": "assistant"}
+    return [{"role": roles[speaker], "content": said} for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def turns_of(prompt: str, answer: str) -> tuple[list[Any], list[Any]]:
+    """A plain prompt and its answer, as turns. The prompt may be a transcript that ends in `Assistant:`."""
+    transcript = transcript_in(prompt)
+    if transcript and not transcript[-1]["content"]:
+        return transcript[:-1], exchange("", answer.removeprefix(" "))[1:]
+    question, reply = exchange(prompt, answer)
+    return [question], [reply]
+
+
+def history_in(value: Any) -> list[Any]:
+    """Earlier turns, as LLaMA-Factory's and ms-swift's pairs or as messages."""
+    history = [] if is_missing(value) or value == "" else parsed(value, "the column 'history'")
+    if messages := messages_in(history, "history"):
+        return messages
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise RowError(f"the column 'history' holds {shown(history)}, not a list of [instruction, output] pairs.")
+    return [turn for pair in history for turn in exchange(*pair)]

@@ -1,0 +1,126 @@
+"""Messages whose content is a list of parts, as in the APIs of OpenAI, Anthropic, Gemini and Bedrock."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from orchestrator.data.columns import as_text
+from orchestrator.data.rows import RowError, shown
+
+Part = tuple[Literal["text", "reasoning", "call", "result"], Any]
+
+_PARTS_WITHOUT_TYPE = {
+    *("text", "functionCall", "function_call", "functionResponse", "function_response"),
+    *("toolUse", "toolResult", "reasoningContent", "inlineData", "inline_data", "fileData", "file_data", "image"),
+}
+_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+
+
+def as_messages(turn: Any) -> Iterator[dict[str, Any]]:
+    """Messages with plain content. Anthropic and Gemini put the results of tools into a message of the user's."""
+    if isinstance(turn, dict) and not (turn.get("role") or turn.get("from")):
+        turn = _of_item(turn)
+    if not isinstance(turn, dict) or not turn.keys() & {"role", "from"}:
+        raise RowError(f"{shown(turn)} is not a message. One has role and content, or from and value.")
+    key = next((key for key in ("content", "parts", "value") if turn.get(key) is not None), "content")
+    content: Any = turn.get(key)
+    speaker = str(turn.get("role") or turn.get("from")).lower()
+    if key == "parts" and isinstance(content, list):
+        content = [{"text": part} if isinstance(part, str) else part for part in content]
+    if not _is_parts(content, is_data=speaker not in ("user", "human", "assistant", "gpt", "model", "system")):
+        yield turn
+        return
+    parts = [_part(part) for part in content]
+    results = [value for kind, value in parts if kind == "result"]
+    yield from results
+    if results and len(results) == len(parts):
+        return
+    message = {name: value for name, value in turn.items() if name != key}
+    message["content"] = "".join(value for kind, value in parts if kind == "text")
+    if reasoning := [value for kind, value in parts if kind == "reasoning"]:
+        message["thought"] = "\n\n".join(reasoning)  # beside any field of the message's own, so that both are seen
+    if calls := [value for kind, value in parts if kind == "call"]:
+        message["function_call"] = calls
+    yield message
+
+
+def text_of(content: Any, column: str) -> str:
+    """For system text and results, which may be parts too."""
+    if isinstance(content, dict) and isinstance(content.get("parts"), list):
+        content = content["parts"]
+    if not _is_parts(content, is_data=column != "system"):
+        return as_text(content, column)
+    parts = [_part(part) for part in content]
+    if any(kind != "text" for kind, _ in parts):
+        raise RowError(f"{shown(column)} holds {shown(content)}, and only text has a place there. Remove the rest.")
+    return "".join(value for _, value in parts)
+
+
+def _is_parts(content: Any, is_data: bool) -> bool:
+    """What a tool returns may be any list of objects, so there only well-known parts count."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return False
+    keys = [{key for key, value in part.items() if value is not None} for part in content]
+    if not is_data:
+        return all("type" in of_part or of_part & _PARTS_WITHOUT_TYPE for of_part in keys)
+    known = (*_TEXT_TYPES, "image", "image_url", "tool_result")
+    wrapped = ({"functionResponse"}, {"function_response"}, {"toolResult"})
+    return bool(content) and all(
+        part.get("type") in known or of_part in wrapped for part, of_part in zip(content, keys, strict=True)
+    )
+
+
+def _part(given: dict[str, Any]) -> Part:
+    part = {key: value for key, value in given.items() if value is not None}
+    kind = part.get("type")
+    if kind in ("thinking", "reasoning") or part.get("thought") is True:
+        return "reasoning", text_of(part.get("thinking", part.get("reasoning", part.get("text"))), "reasoning")
+    if "reasoningContent" in part and isinstance(thought := _inside(part["reasoningContent"], "reasoningText"), dict):
+        return "reasoning", as_text(thought.get("text"), "reasoning")
+    if kind in ("tool_use", "tool_call"):
+        return "call", {key: value for key, value in part.items() if key not in ("type", "cache_control", "caller")}
+    if call := part.get("functionCall") or part.get("function_call") or part.get("toolUse"):
+        return "call", _renamed(call, "toolUseId", "id")
+    if kind == "tool_result":
+        return "result", _result(text_of(part.get("content", ""), "content"), part.get("tool_use_id"), None, part)
+    if isinstance(result := part.get("functionResponse") or part.get("function_response"), dict):
+        return "result", _result(result.get("response"), result.get("id"), result.get("name"), result)
+    if isinstance(result := part.get("toolResult"), dict) and isinstance(result.get("content"), list):
+        texts = (as_text(_inside(it, "text") or _inside(it, "json"), "toolResult") for it in result["content"])
+        return "result", _result("".join(texts), result.get("toolUseId"), None, result)
+    for key in ("text", "refusal", "content", "value"):
+        if isinstance(part.get(key), str) and (key == "text" or kind in _TEXT_TYPES):
+            return "text", part[key]
+    name = kind or next(iter(part), "")
+    raise RowError(f"it has a part of type {shown(name)}, and only text can be learned. Remove that part.")
+
+
+def _of_item(item: dict[str, Any]) -> dict[str, Any]:
+    """The items of OpenAI's Responses API that have no role."""
+    kind = item.get("type")
+    if kind == "function_call":
+        call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
+        flags = {"weight": item["weight"]} if "weight" in item else {}
+        return {"role": "function_call", "tool_calls": [call], **flags}
+    if kind == "function_call_output":
+        return _result(item.get("output"), item.get("call_id"), None, item)
+    if kind == "reasoning":
+        parts = item.get("content") or item.get("summary") or []
+        if not isinstance(parts, list) or not parts:
+            raise RowError("its reasoning is encrypted or missing, and cannot be learned. Remove that item.")
+        return {"role": "assistant", "reasoning_content": "\n\n".join(text_of([it], "reasoning") for it in parts)}
+    if "parts" in item:  # Gemini lets the user's role be left out
+        return item | {"role": "user"}
+    return item
+
+
+def _result(content: Any, call_id: Any, name: Any, given: dict[str, Any]) -> dict[str, Any]:
+    has_failed = given.get("is_error") or given.get("status") == "error"
+    return {"role": "tool", "content": content, "tool_call_id": call_id, "name": name, "is_error": has_failed or None}
+
+
+def _inside(value: Any, key: str) -> Any:
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def _renamed(value: Any, old: str, new: str) -> Any:
+    return {new if key == old else key: inner for key, inner in value.items()} if isinstance(value, dict) else value
