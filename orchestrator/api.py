@@ -147,9 +147,10 @@ def check(job: Job, *, examples: int = 3, quiet: bool = False) -> "Findings":
         quiet: Show no progress.
     """
     from orchestrator.runtime.check import check
+    from orchestrator.runtime.inheritance import with_inherited
 
     with _display(quiet) as listener:
-        return check(job, listener, examples)
+        return check(with_inherited(job), listener, examples)
 
 
 @_keeping_secrets
@@ -171,9 +172,10 @@ def plan(
         host_memory: The RAM of each node, such as `"64GiB"`. With `gpu`, by default what such machines usually have.
         address: A Ray cluster's `host:port`. By default the Ray that this process runs in, or this machine.
     """
+    from orchestrator.runtime.inheritance import with_inherited
     from orchestrator.runtime.plan_request import checked_plan_request
 
-    request = checked_plan_request(job, gpu, gpus, nodes, host_memory, address)
+    request = checked_plan_request(with_inherited(job), gpu, gpus, nodes, host_memory, address)
     from orchestrator.runtime.planning import plan_job
 
     return plan_job(request)
@@ -281,7 +283,7 @@ def predict(
     run: Run | PathLike,
     data: Any = None,
     *,
-    prompt: str | Sequence[str] | None = None,
+    prompt: str | Mapping[str, Any] | Sequence[Any] | None = None,
     to: PathLike | None = None,
     max_new_tokens: int | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -293,13 +295,13 @@ def predict(
 
     Args:
         data: A file, a DataFrame or any other source, with the columns that the run's templates read.
-        prompt: In place of `data`, a text or a list of texts.
+        prompt: In place of `data`, a text or a chat (a list of messages with `role` and `content`), or a list of those.
         to: A `.csv`, `.tsv` or `.jsonl` file to write the result to.
         max_new_tokens: The longest answer. Default: 256.
     """
-    from orchestrator.runtime.use.predict import predict
+    from orchestrator.runtime.use.predict import predict, prompts_in
 
-    prompts = [prompt] if isinstance(prompt, str) else None if prompt is None else list(prompt)
+    prompts = None if prompt is None else prompts_in(prompt)
     if (data is None) == (not prompts):
         raise JobError("give either data (--data) or a prompt (--prompt) to predict for.")
     write = table_writer(Location(anchor(to, Path.cwd()))) if to else None

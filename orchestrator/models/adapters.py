@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.models.trained_adapter import TrainedAdapter
 
 NAME = "default"
+_EXPERTS = re.compile(r"experts|moe")
 _BYPASSED_IN_MAMBA = {"dt_proj", "out_proj"}
 
 # IA3 scales the outputs of the first kind of layer and the inputs of the second. Where keys and values come from
@@ -60,6 +61,18 @@ def _as_ordinary_model(model: PreTrainedModel) -> Iterator[None]:
 def layers_that_plain_peft_misses(model: PreTrainedModel) -> list[str]:
     adapted = {name.rpartition(".")[2] for name in adapted_layers(model)}
     return sorted(adapted & _BYPASSED_IN_MAMBA) if model.config.model_type in FUSED_MODELS else []
+
+
+def experts_left_out(model: PreTrainedModel, spec: AdapterSpec) -> float:
+    """The share of the weights that are in fused experts, if the adapter is meant for more than attention.
+
+    transformers keeps all experts of a layer in one tensor of shape (experts, outputs, inputs), not in linear layers.
+    """
+    if spec.targets and all("attn" in name or "attention" in name for name in adapted_layers(model)):
+        return 0.0
+    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
+    fused = [name for name, weight in model.named_parameters() if weight.dim() == 3 and _EXPERTS.search(name)]
+    return sum(sizes[name] for name in fused) / sum(sizes.values())
 
 
 def adapter_config(model: PreTrainedModel) -> PeftConfig | None:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from orchestrator.models.adapters import (
     adapted_layers,
     add_adapter,
+    experts_left_out,
     initial_values,
     layers_that_plain_peft_misses,
     name_without_adapter,
@@ -155,6 +156,13 @@ def _adapt(model: PreTrainedModel, job: Job, emit: Listener) -> dict[str, Reader
     trained = TrainedAdapter(job.adapter.path) if job.adapter and job.adapter.path else None
     if job.adapter:
         add_adapter(model, job.adapter, trained)
+    if job.adapter and not trained and (share := experts_left_out(model, job.adapter)):
+        adapted = sorted({name.rpartition(".")[2] for name in adapted_layers(model)})
+        message = (
+            f"The adapter leaves out this model's experts, which are {share:.0%} of its weights and no linear layers. "
+            f"It adapts only {', '.join(adapted)}. To train the experts, remove the adapter."
+        )
+        emit(Notice(message=message, warning=True))
     if missed := layers_that_plain_peft_misses(model):
         advice = "Outside this tool, use the model from 'orchestrator export --merge'."
         emit(

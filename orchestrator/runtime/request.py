@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from orchestrator.runtime.encode import preflight
 from orchestrator.runtime.identity import inherit, refuse_other_job
+from orchestrator.runtime.inheritance import with_inherited
 from orchestrator.runtime.origin import find_origin
 from orchestrator.runtime.packages import require_installed
 from orchestrator.spec.errors import JobError
@@ -51,10 +52,14 @@ def checked_request(
     require_surroundings(job)
     job, folder = job.with_defaults(), RunFolder(job.output.path)
     folder.refuse_if_foreign()
+    identity = folder.identity() if folder.has_trained() else None
+    origin = identity.origin if identity else None
+    if from_run:
+        origin = find_origin(from_run, folder)
+    job = with_inherited(job, origin)
     preflight(job)
-    origin = find_origin(from_run, folder) if from_run else None
-    if folder.has_trained() and (identity := folder.identity()):
-        job, origin = inherit(job, folder.job()), origin or identity.origin
+    if identity:
+        job = inherit(job, folder.job())
         if job.data.max_length is None:  # a run keeps the length that it began with
             data = job.data.model_copy(update={"max_length": folder.job().data.max_length})
             job = job.model_copy(update={"data": data})

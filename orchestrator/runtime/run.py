@@ -18,6 +18,7 @@ from orchestrator.runtime.disk_space import require_room
 from orchestrator.runtime.encode import Prepared, encode, prepare, with_labels
 from orchestrator.runtime.host import Host
 from orchestrator.runtime.identity import identify, refuse_other_job, refuse_other_model, with_settled
+from orchestrator.runtime.inheritance import how_start_was_trained
 from orchestrator.runtime.inputs import Inputs
 from orchestrator.runtime.request import Request
 from orchestrator.runtime.staffing import Staffing
@@ -131,6 +132,7 @@ def _begin(job: Job, prepared: Prepared, request: Request, emit: Listener) -> Su
             _mark_earlier_evaluations(summary, stored.eval_data, identity.eval_data, emit)
     findings = findings_of(job, prepared)
     model = weightless_model(job, _noting(findings.notices, ignore))  # the workers show these when they load it
+    _warn_of_other_form(job, identity.prompt_form, _noting(findings.notices, emit))
     require_room(job, model, folder, emit)
     summary.findings = Secrets(job.resources.env).hidden_in_fields(findings).model_dump(exclude={"shown_examples"})
     if folder.has_trained():
@@ -141,6 +143,16 @@ def _begin(job: Job, prepared: Prepared, request: Request, emit: Listener) -> Su
     if origin and not folder.has_trained():
         folder.write_metrics(line for line in RunFolder(origin.run).metrics() if line["step"] <= origin.step)
     return summary
+
+
+def _warn_of_other_form(job: Job, form: str, emit: Listener) -> None:
+    start, wording = how_start_was_trained(job), {"plain": "bare", "chat": "as chats", "alpaca": "in Alpaca's wording"}
+    if start and start.prompt_form not in ("plain", form) and "chat_template" in job.task.data_keys:
+        message = (
+            f"The run that this one starts from had its prompts {wording[start.prompt_form]}, and this one has them "
+            f"{wording[form]}. To keep that form, give the rows the same layout and template."
+        )
+        emit(Notice(message=message, warning=True))
 
 
 def _mark_earlier_evaluations(summary: Summary, old: dict[str, str], new: dict[str, str], emit: Listener) -> None:

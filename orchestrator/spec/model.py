@@ -11,7 +11,7 @@ from orchestrator.spec.trained_adapter import stored_settings
 
 class ModelSpec(Section):
     path: Annotated[str, Field(min_length=1)]
-    """A hub id or a folder, in transformers' format or Mamba's native one."""
+    """A hub id or a folder, in transformers' format or Mamba's native one; or a finished run without an adapter."""
     init: Literal["pretrained", "random"] = "pretrained"
     """`random` trains from the config alone, with a vocabulary as large as the tokenizer's."""
     quantization: Literal["none", "nf4"] = "none"
@@ -37,10 +37,10 @@ class AdapterSpec(Section):
     """LoRA and DoRA: dropout on the adapter's input. Default: 0."""
     targets: Annotated[list[str], Field(min_length=1)] | None = None
     """Names of the layers to adapt. Default: for LoRA and DoRA every linear layer but the head; for IA3 the keys,
-    values and feed-forward activations. In Mamba, `in_proj` and `x_proj`."""
+    values and feed-forward activations. In Mamba, `in_proj` and `x_proj`. The experts of a mixture are not adapted."""
     path: Annotated[str, Field(min_length=1)] | None = None
     """A trained adapter to start from: a PEFT folder or hub id, a finished run, or a T-Few `.pt` file. It gives the
-    type, rank, alpha and targets."""
+    type, rank, alpha and targets, and unless the job names others, the tokenizer, chat template and stop tokens."""
 
     @model_validator(mode="before")
     @classmethod

@@ -23,6 +23,7 @@ from orchestrator.storage.lease import OWNER_FILE, live_owner
 from orchestrator.storage.location import Location
 
 LOG_FILE, REPORT_FILE = "orchestrator.log", "report.html"
+TRAINED_WITH_FILE = "trained_with.json"
 PARTIAL_FILES = f".*.{'[0-9a-f]' * 32}.partial"
 """A glob for the files that `Location.create` has not finished."""
 
@@ -50,6 +51,14 @@ class Identity(Stored):
     eval_data: dict[str, str]
     origin: Origin | None = None
     prompt_form: Literal["plain", "chat", "alpaca"] = "plain"
+
+
+class TrainedWith(Stored):
+    """Goes with a saved or exported model, for the jobs that start from it."""
+
+    prompt_form: Literal["plain", "chat", "alpaca"]
+    model_overrides: dict[str, Any]
+    """The job's `model.config`, which an adapter's own files do not hold."""
 
 
 class Evaluation(BaseModel, extra="allow"):

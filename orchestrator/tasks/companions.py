@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -12,7 +13,9 @@ from orchestrator.models.heads import is_classifier
 from orchestrator.models.saving import staged_into
 from orchestrator.models.weight_files import generation_settings
 from orchestrator.spec.job import Job
+from orchestrator.spec.trained_adapter import stored_json
 from orchestrator.storage.location import Location
+from orchestrator.storage.run_folder import TRAINED_WITH_FILE, TrainedWith
 from orchestrator.tasks.encoders.chat import ChatFormat
 from orchestrator.tasks.encoders.tokens import end_tokens, special_tokens_around
 
@@ -21,7 +24,8 @@ def stop_tokens(job: Job, tokenizer: PreTrainedTokenizerBase, form: PromptForm) 
     """The tokens at which generation stops: the model's own end tokens, and those that trained answers end in."""
     own = end_tokens(job.model, load_config(job.model))
     of_template = ChatFormat(tokenizer, own).stop_ids if form == "chat" else []
-    tokens = (*own, tokenizer.eos_token_id, *of_template)
+    inherited = _settings_of_adapter(job).get("eos_token_id")
+    tokens = (*own, tokenizer.eos_token_id, *of_template, *(inherited if isinstance(inherited, list) else [inherited]))
     return list(dict.fromkeys(token for token in tokens if token is not None))
 
 
@@ -39,8 +43,18 @@ def save_companions(
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(model.config.get_text_config().pad_token_id)
             tokenizer.padding_side = "right"
         else:
-            settings = generation_settings(job.model) or model.generation_config.to_diff_dict()
+            settings = (
+                _settings_of_adapter(job) or generation_settings(job.model) or model.generation_config.to_diff_dict()
+            )
             settings["eos_token_id"] = stop_tokens(job, tokenizer, form) or None
             settings.pop("_from_model_config", None)  # else the model's config would overrule these
             Path(scratch, "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
         tokenizer.save_pretrained(scratch)
+    TrainedWith(prompt_form=form, model_overrides=job.model.config).write(folder / TRAINED_WITH_FILE)
+
+
+def _settings_of_adapter(job: Job) -> dict[str, Any]:
+    """Gives the generation config that was saved with `adapter.path`, which has the stop tokens that it learned."""
+    if job.adapter and job.adapter.path:
+        return stored_json(job.adapter.path, "generation_config.json") or {}
+    return {}

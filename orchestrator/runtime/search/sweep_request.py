@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.data.cache import cache_path
 from orchestrator.runtime.encode import preflight
+from orchestrator.runtime.inheritance import with_inherited
 from orchestrator.runtime.request import require_surroundings
 from orchestrator.runtime.search.space import MOST_TRIALS, Point, Space, describe_point
 from orchestrator.spec.errors import DataError, JobError, did_you_mean
@@ -110,7 +111,7 @@ def _checked_jobs(jobs: Jobs, points: list[Point], asha: bool) -> list[Job]:
     checked, read = [], set()
     for point in {repr(point): point for point in points}.values():
         try:
-            job = jobs.at(point, jobs.base.output.path)
+            job = with_inherited(jobs.at(point, jobs.base.output.path))
             if reason := why_invalid(job, job.plan):
                 raise JobError(reason)
             if (data := repr((job.task, job.data))) not in read:

@@ -21,6 +21,7 @@ from orchestrator.spec.sources import InMemory, SourceSpec, is_hub_id
 from orchestrator.spec.trained_adapter import CONFIG, is_t_few_file, weight_file
 from orchestrator.spec.units import MIB, format_bytes
 from orchestrator.spec.yaml_text import dump_job
+from orchestrator.storage.run_folder import TRAINED_WITH_FILE, RunFolder
 
 JOB_FILE = "job.yaml"
 MOST_BYTES = 95 * MIB
@@ -28,6 +29,7 @@ MOST_BYTES = 95 * MIB
 
 _PACKAGE = Path(__file__).parents[2]
 _TOKENIZER = ("config.json", "tokenizer*", "*vocab*", "merges.txt", "*.model", "*tokens*.json", "chat_template*")
+_COMPANIONS = ("generation_config.json", TRAINED_WITH_FILE)
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
@@ -94,13 +96,13 @@ class Bundle:
         if adapter and adapter.path and Path(adapter.path).is_absolute():
             files = [weight_file(adapter.path)] if Path(adapter.path).exists() else []
             if files and not is_t_few_file(adapter.path):
-                files += _named(files[0].parent, (CONFIG, "config.json"))
+                files += _named(files[0].parent, (CONFIG, *_TOKENIZER, *_COMPANIONS)) + _record_of_run(files[0].parent)
             self._take_if_small("adapter", "path", files)
         if model.tokenizer and Path(model.tokenizer).is_absolute():
-            self._take_if_small("model", "tokenizer", _named(Path(model.tokenizer), (*_TOKENIZER, *code)))
+            self._take_if_small("model", "tokenizer", _saved_files(Path(model.tokenizer), (*_TOKENIZER, *code)))
         if Path(model.path).is_absolute():
-            patterns = (*_TOKENIZER, *code, "generation_config.json", *_WEIGHTS * (model.init == "pretrained"))
-            self._take_if_small("model", "path", _named(Path(model.path), patterns))
+            patterns = (*_TOKENIZER, *code, *_COMPANIONS, *_WEIGHTS * (model.init == "pretrained"))
+            self._take_if_small("model", "path", _saved_files(Path(model.path), patterns))
 
     def _take_if_small(self, section: str, key: str, files: list[Path]) -> None:
         path, size = self._sections[section][key], sum(file.stat().st_size for file in files)
@@ -131,6 +133,21 @@ class Bundle:
 def _named(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     files = (file for file in sorted(folder.glob("*")) if file.is_file() and not file.name.startswith("."))
     return [file for file in files if any(fnmatch(file.name, pattern) for pattern in patterns)]
+
+
+def _saved_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """Takes them from `model/` if the folder is a run's."""
+    run = RunFolder(str(folder))
+    saved = run.model.local_path if run.identity_file.is_file() else folder
+    return _named(saved, patterns) + _record_of_run(saved)
+
+
+def _record_of_run(saved: Path) -> list[Path]:
+    """The files by which the cluster knows what a job inherits from the run that saved this model."""
+    run = RunFolder(str(saved.parent))
+    if saved != run.model.local_path or not run.identity_file.is_file():
+        return []
+    return [file.local_path for file in (run.identity_file, run.job_file, run.summary_file) if file.is_file()]
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 
 from orchestrator.runtime.use.model_card import model_card
 from orchestrator.runtime.use.trained import Trained
@@ -10,14 +11,15 @@ from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.spec.paths import refuse_if_vanishing
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import explaining_storage
+from orchestrator.storage.run_folder import PARTIAL_FILES, remove_partial_files
 
 MERGED_INTO_NF4 = (
     "The adapter was trained over 4-bit weights, so it is merged into those, decoded to {precision}, and not into the "
     "original ones. The result gives the run's own predictions, and is no longer quantized."
 )
 APART_FROM_NF4 = (
-    "The adapter was trained over 4-bit weights. Over the unquantized model its predictions differ a little from the "
-    "run's; a merged export has the run's own."
+    "The adapter was trained over 4-bit weights. It gives the run's own predictions over those, as the code in its "
+    "model card loads them."
 )
 
 
@@ -26,8 +28,9 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
     if merge and not job.adapter:
         emit(Notice(message="The run trained all weights, so there is no adapter to merge."))
     refuse_if_vanishing(str(to), "--to")
-    if to.is_file() or to.children():
+    if to.is_file() or any(not fnmatch(child.name, PARTIAL_FILES) for child in to.children()):
         raise JobError(f"{to} holds other files. Export to a new or empty folder.")
+    remove_partial_files(to)  # of an export that was killed
     from orchestrator.models.merging import merged_tensors, unmerged
     from orchestrator.models.saving import save_model, save_whole_model
     from orchestrator.tasks.companions import save_companions
@@ -44,7 +47,7 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
         else:
             save_model(blueprint.model, trained.original.model, to, unmerged(blueprint), writes=True)
         save_companions(blueprint.model, job, tokenizer_for(job), trained.prompt_form, to)
-        (to / "README.md").write(model_card(trained, type(blueprint.model).__name__, is_whole, notes))
+        (to / "README.md").write(model_card(trained, blueprint.model, is_whole, notes))
 
 
 @contextmanager

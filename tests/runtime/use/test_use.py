@@ -28,6 +28,11 @@ RUNS = {
     "encoder-ia3": ("classification", "bert", {"adapter": "ia3"}),
     "encoder-decoder-full": ("classification", "bart", {}),
     "choices-own-head": ("multiple_choice", "t5", {"adapter": "ia3"}),
+    "dpo-nf4-overrides": (
+        "dpo",
+        "llama",
+        {"adapter": LORA, "model.quantization": "nf4", "model.config.rms_norm_eps": 0.1},
+    ),
     "dpo-random": ("dpo", "llama", {"adapter": LORA, "model.init": "random"}),
 }
 
@@ -75,8 +80,7 @@ def test_each_export_gives_the_runs_own_predictions_in_plain_libraries(run_of, t
     table = orchestrator.predict(run, rows, quiet=True, **length)
     assert table["question"].tolist() == [row["question"] for row in rows]
     ways = {"merged": {"merge": True}, "merged-checkpoint": {"merge": True, "checkpoint": "last"}}
-    if job.model.quantization == "none":
-        ways |= {"apart": {}, "apart-checkpoint": {"checkpoint": 4}}
+    ways |= {"apart": {}, "apart-checkpoint": {"checkpoint": 4}}
     for way, options in ways.items():
         model, _ = load_export(orchestrator.export(run, tmp_path / way, quiet=True, **options), job)
         assert isinstance(model, peft.PeftModel) == bool(job.adapter and not options.get("merge"))

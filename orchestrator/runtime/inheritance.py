@@ -1,0 +1,139 @@
+"""What a job takes over from the run that it starts from: the tokenizer, the chat template and the model's settings."""
+
+from pathlib import Path
+from typing import Any
+
+from orchestrator.runtime.fingerprints import is_same_model
+from orchestrator.spec.errors import JobError
+from orchestrator.spec.job import Job
+from orchestrator.spec.trained_adapter import CONFIG, adapter_file, is_t_few_file, stored_json
+from orchestrator.storage.location import Location
+from orchestrator.storage.run_folder import TRAINED_WITH_FILE, Origin, RunFolder, TrainedWith, read_if_there
+
+_FROM_ORIGIN = ("model.tokenizer", "data.chat_template", "data.chat_template_kwargs")
+
+
+def with_inherited(job: Job, origin: Origin | None = None) -> Job:
+    """Fills in what the job leaves out. It may start from `adapter.path`, `model.path` or the checkpoint `origin`."""
+    job = _with_saved_models(job)
+    keys = _keys_of_start(job)
+    if not (keys or origin):
+        return job
+    own = RunFolder(job.output.path)
+    resumed = own.job() if own.has_trained() else None
+    if origin:
+        earlier = resumed or RunFolder(origin.run).job()  # once it has trained, it no longer needs the other run
+        keys |= {key: _value(earlier, key) for key in _FROM_ORIGIN if _value(earlier, key)}
+    if job.task.is_custom or "chat_template" not in job.task.data_keys:
+        keys = {key: value for key, value in keys.items() if not key.startswith("data.")}
+    if resumed:  # a run that began without a key goes on without it
+        keys = {key: value for key, value in keys.items() if _value(resumed, key) is not None}
+    for key, value in keys.items():
+        if _value(job, key) is None:
+            job = _with_value(job, key, value)
+    return job
+
+
+def how_start_was_trained(job: Job) -> TrainedWith | None:
+    """Is None unless the job starts from what this program has saved."""
+    if job.adapter and job.adapter.path:
+        folder = _adapter_folder(job.adapter.path)
+    else:
+        folder = Path(job.model.path) if Path(job.model.path).is_absolute() and job.model.init != "random" else None
+    if folder is None:
+        return None
+    if run := _run_of(folder):
+        identity = run.identity()
+        assert identity, "it marks the folder as a run's"
+        return TrainedWith(prompt_form=identity.prompt_form, model_overrides=run.job().model.config)
+    return read_if_there(TrainedWith, Location(str(folder / TRAINED_WITH_FILE)))
+
+
+def _with_saved_models(job: Job) -> Job:
+    """Lets a finished run's folder stand for its `model/`."""
+    for key in ("model.path", "model.tokenizer"):
+        path = _value(job, key)
+        if not (path and Path(path).is_absolute()):
+            continue
+        if RunFolder(path).identity_file.is_file():
+            path = _finished_model(RunFolder(path), key)
+            job = _with_value(job, key, path)
+        if key == "model.path" and Path(path, CONFIG).is_file() and not _has_whole_weights(Path(path)):
+            base = (stored_json(path, CONFIG) or {}).get("base_model_name_or_path")
+            raise JobError(
+                f"model.path: {path} holds an adapter, and no whole model. Name it in adapter.path and its model "
+                f"({base}) here, or merge the two with 'orchestrator export --merge'."
+            )
+    return job
+
+
+def _has_whole_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def _finished_model(run: RunFolder, key: str) -> str:
+    if run.summary().status != "finished" or not run.model.exists():
+        raise JobError(f"{key}: {run.location} has no model/ yet. Let the run finish, or export a checkpoint of it.")
+    return str(run.model)
+
+
+def _keys_of_start(job: Job) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    start, trained_with = job.model.path, how_start_was_trained(job)
+    if job.adapter and job.adapter.path and (folder := _adapter_folder(job.adapter.path)):
+        start = str(folder) if Path(job.adapter.path).is_absolute() else job.adapter.path
+        if run := _run_of(folder):
+            _finished_model(run, "adapter.path")
+            _refuse_other_base(job, run)
+        if job.model.init == "pretrained" and (trained_with or adapter_file(start, "tokenizer.json")):
+            keys["model.tokenizer"] = start
+        stored = stored_json(start, CONFIG) or {}
+        if stored.get("base_model_name_or_path") == job.model.path and not Path(job.model.path).is_absolute():
+            keys["model.revision"] = stored.get("revision")
+        for name, value in trained_with.model_overrides.items() if trained_with else ():
+            if "drop" not in name:  # dropout belongs to the training, and not to what was trained
+                keys[f"model.config.{name}"] = value
+    if trained_with and trained_with.prompt_form == "chat" and job.model.tokenizer in (None, start):
+        keys["data.chat_template"] = "model"  # which makes chats of plain prompts and answers too
+    return keys
+
+
+def _refuse_other_base(job: Job, run: RunFolder) -> None:
+    """A model of another name may be meant, and gets a warning when the adapter is loaded."""
+    earlier, identity, folder = run.job().model, run.identity(), Path(job.model.path)
+    is_local = (folder / "config.json").is_file() and Path(earlier.path).is_absolute()
+    if not (identity and is_local and earlier.init == job.model.init and folder.name == Path(earlier.path).name):
+        return
+    if not is_same_model(job.model, identity):
+        raise JobError(
+            f"adapter.path: the model's files at {folder} are not those that {run.location} was trained on. Set "
+            "model.path to the original."
+        )
+
+
+def _adapter_folder(path: str) -> Path | None:
+    """For a hub id, it is the folder in the cache, into which this fetches the record of the training."""
+    if is_t_few_file(path) or (config := adapter_file(path, CONFIG)) is None:
+        return None
+    adapter_file(path, TRAINED_WITH_FILE)
+    return config.parent
+
+
+def _run_of(folder: Path) -> RunFolder | None:
+    run = RunFolder(str(folder.parent))
+    return run if folder.name == run.model.name and run.identity_file.is_file() and run.job_file.is_file() else None
+
+
+def _value(job: Job, key: str) -> Any:
+    section, name, *inner = key.split(".", 2)
+    value = getattr(getattr(job, section), name)
+    return value.get(inner[0]) if inner else value
+
+
+def _with_value(job: Job, key: str, value: Any) -> Job:
+    """Leaves the rest of the job as it is. `Job.replace` would read its imports again."""
+    section, name, *inner = key.split(".", 2)
+    own = getattr(job, section)
+    if inner:
+        value = getattr(own, name) | {inner[0]: value}
+    return job.model_copy(update={section: own.model_copy(update={name: value})})
