@@ -26,6 +26,7 @@ from orchestrator.engine.step import Learner
 from orchestrator.engine.worker import load_backend
 from orchestrator.models.config import load_config
 from orchestrator.models.loading import Blueprint
+from orchestrator.planner.answer import memory_of
 from orchestrator.planner.precision import settle_precision
 from orchestrator.planner.reasons import why_nothing_fits
 from orchestrator.planner.search import Situation
@@ -108,11 +109,11 @@ def check_case(case: Case, hardware: Hardware, small: bool, deadline: float) -> 
             return unmeasured("does not fit", why_nothing_fits(situation))
         if plan.zero and not importlib.util.find_spec("deepspeed"):
             return unmeasured("skipped", f"needs deepspeed for {plan.describe()}")
-        forecast = situation.forecaster.forecast(plan)
+        forecast, memory = situation.forecaster.forecast(plan), memory_of(situation, plan)
         predicted = {
             "tensor_bytes": forecast.peak.total,
-            "capped_bytes": forecast.capped_bytes,
-            "device_bytes": forecast.device_bytes,
+            "capped_bytes": memory.capped_bytes,
+            "device_bytes": memory.device_bytes,
             "worker_host_bytes": forecast.worker_host_bytes,
             "step_seconds": situation.speedometer.step_seconds(plan),
         }

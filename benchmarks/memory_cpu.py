@@ -166,7 +166,7 @@ def measure(case: Case, model: Path, folder: Path, capped: bool = True) -> Resul
     if outcome.error:
         raise outcome.error
     measured = outcome.of(ModelSaved)[0].peak_memory_bytes
-    return Result(forecast.capped_bytes, measured, forecast.peak.total, forecaster.subject.modules)
+    return Result(forecast.least_bytes, measured, forecast.peak.total, forecaster.subject.modules)
 
 
 def _job(case: Case, model: Path, folder: Path) -> Job:

@@ -1,38 +1,42 @@
 """Predicted against published GPU memory: python -m benchmarks.memory_published ROWS.jsonl [--architectures DIR]
 
-Those runs used other trainers. So the planner's tracer and ZeRO arithmetic are given a stock transformers step with
-each row's settings, and FSDP counts as ZeRO-3. Then `plan` is asked about each set-up that was published as fitting.
+Those runs used other trainers. So `plan`'s own code, with every key pinned, is given a model that takes such a
+trainer's step. Then `plan` is asked, with no pins, about each set-up that was published as fitting.
 `docs/planning.md` lists the keys of a row.
 """
 
 import argparse
 import itertools
 import json
+import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from torch.nn import functional
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import orchestrator
-from orchestrator import Job, OrchestratorError, Plan
-from orchestrator.models.loading import weightless_model
-from orchestrator.models.network import Network
+from orchestrator import Job, OrchestratorError
+from orchestrator.planner.answer import memory_of
 from orchestrator.planner.gpus import find_card
-from orchestrator.planner.overhead import GPU_ALLOCATOR_SLACK
-from orchestrator.planner.sharding import sharding_of
-from orchestrator.planner.sharding.base import Inventory, Usage
-from orchestrator.planner.tracing.gpu_kernels import kernels_of
-from orchestrator.planner.tracing.tracer import Tracer
+from orchestrator.planner.machines import Machines
+from orchestrator.planner.overhead import GPU_ERROR
+from orchestrator.planner.search import Situation
+from orchestrator.planner.subject import Shape, Subject
+from orchestrator.runtime.planning import longest_sizes
+from orchestrator.spec.answer import Memory
 from orchestrator.spec.units import GIB, format_bytes
 
 Row = dict[str, Any]
 
 _NEEDED = ("metric", "precision", "optimizer", "micro_batch", "seq_len", "activation_checkpointing", "offload")
+_AMPLE_RAM = 2048 * GIB
 
 
 def why_left_out(row: Row) -> str | None:
@@ -45,6 +49,7 @@ def why_left_out(row: Row) -> str | None:
         "torch.compile": row["compile"],
         "a chunked loss": row["chunked_loss"],
         "activation offload": row["offload"] == "activations",
+        "eager attention": row["attention"] == "eager",
         f"the optimizer {row['optimizer']}": row["optimizer"] != "adamw",
     }
     features = [feature for feature, used in unlike.items() if used]
@@ -56,6 +61,8 @@ def job_of(row: Row, architectures: Path) -> Job:
     if row["method"] != "full":
         kind = "ia3" if row["method"] == "ia3" else "lora"
         adapter = {"type": kind, "targets": row["targets"], "rank": row["rank"]}
+        if dropout := re.search(r"adapter dropout (\d\.\d+)", row["note"]):
+            adapter["dropout"] = float(dropout[1])
     return Job(
         task="sft",
         model={
@@ -73,44 +80,69 @@ def card_name(row: Row) -> str:
     return f"{row['gpu'].split(' ' + str(row['gpu_gib']))[0]} {row['gpu_gib']}GB" if row["gpu_gib"] else row["gpu"]
 
 
-def predict(row: Row, architectures: Path) -> int:
-    """Bytes, allocated or reserved as the row says."""
-    model = weightless_model(job_of(row, architectures)).train()
-    if row["attention"] == "eager":
-        model.set_attn_implementation("eager")
-    inventory, layers = Inventory.of(model), Network(model).layers()
-    if not row["precision"].endswith("-mixed"):  # all state has the weights' own type
-        inventory = replace(inventory, gradient=inventory.itemsize, master=0, moments=2 * inventory.itemsize)
+class StockSubject(Subject):
+    """A row's model, with its own trainer's loss, optimizer state and choice of what to recompute."""
+
+    def __init__(self, job: Job, row: Row) -> None:
+        super().__init__(job)
+        self._row = row
+        if not row["precision"].endswith("-mixed"):  # all state has the weights' own type
+            size = self.inventory.itemsize
+            self.inventory = replace(self.inventory, gradient=size, master=0, moments=2 * size)
+        if row["sharding"] == "fsdp":  # it reduces gradients as they come, and has no bucket for them
+            self.inventory = replace(self.inventory, buffers=replace(self.inventory.buffers, reduce=1))
+        if row["activation_checkpointing"] == "selective":
+            self._network.recompute = partial(_recompute_selectively, self._layers)
+
+    def _loss(self, shape: Shape, packing: bool) -> Callable[[], torch.Tensor]:
+        model, tokens = self._network.model, torch.ones(len(shape), shape[0].length, dtype=torch.long)
+        held = []  # a stock loop holds the output, and with it the logits, until the backward pass has ended
+
+        def current_loss() -> torch.Tensor:
+            held.append(model(input_ids=tokens, labels=tokens, use_cache=False))
+            return held[-1].loss
+
+        def loss_of_early_2024() -> torch.Tensor:
+            """transformers then gave its logits in fp32, and shifted those and not the labels."""
+            held.append(model(input_ids=tokens, use_cache=False).logits.float())
+            return functional.cross_entropy(held[-1][:, :-1].contiguous().flatten(0, 1), tokens[:, 1:].flatten())
+
+        return loss_of_early_2024 if "early 2024" in self._row["framework"] else current_loss
+
+
+def predict(row: Row, architectures: Path) -> Memory:
+    """What `plan` answers, with every key of the plan pinned to the row's settings."""
+    job = job_of(row, architectures).replace({"plan": _pins_of(row)})
+    machines = Machines.usual(find_card(card_name(row))[0], row["gpus"], host_memory=_AMPLE_RAM)
+    situation = Situation(job, machines.hardware, row["gpus"], longest_sizes(job)[0])
+    situation.forecaster.subject = StockSubject(job, row)
+    (plan,) = situation.ladder
+    return memory_of(situation, plan)
+
+
+def _pins_of(row: Row) -> dict[str, Any]:
+    """FSDP counts as ZeRO-3 that prefetches on streams of its own."""
+    is_sharded = row["sharding"] != "none"
+    return {
+        "zero": 3 if is_sharded else 0,
+        "offload_optimizer": "cpu" if "optimizer" in row["offload"] else "none",
+        "offload_parameters": "cpu" if "params" in row["offload"] else "none",
+        "prefetch": is_sharded,
+        "overlap": is_sharded,
+        "keep_gathered": 0.0,
+        "micro_batch": row["micro_batch"],
+        "recompute": 0.0 if row["activation_checkpointing"] == "none" else 1.0,
+        "packing": False,
+        "kernels": "reference",
+        "compile": False,
+    }
+
+
+def _recompute_selectively(layers: list[nn.Module], share: float) -> None:
     for layer in layers:
-        layer.forward = _CHECKPOINTING[row["activation_checkpointing"]](layer.forward)
-    inputs, labels = (
-        torch.ones(row["micro_batch"], length, dtype=torch.long)
-        for length in (row["seq_len"], row["target_len"] or row["seq_len"])
-    )
-    outputs = []  # a stock loop holds the output, and with it the logits, until its next step
-
-    def stock_loss() -> torch.Tensor:
-        outputs.append(model(input_ids=inputs, labels=labels, use_cache=False))
-        return outputs[-1].loss
-
-    timeline = Tracer(model, layers).trace(stock_loss, kernels_of(find_card(card_name(row))[0].device), backward=True)
-    sharding = sharding_of(inventory, _plan_of(row), on_gpu=True)
-    update = sharding.resident() + sharding.update()
-    if row["sharding"] == "none":  # AdamW's default kernels take a copy of its second moments
-        update += Usage(buffers=inventory.moments // 2 * inventory.trained_elements)
-    allocated = max(sharding.fullest(timeline).total, update.total)
-    return round(allocated * (1 + GPU_ALLOCATOR_SLACK * (row["metric"] == "reserved")))
-
-
-def _plan_of(row: Row) -> Plan:
-    return Plan(
-        workers=row["gpus"],
-        zero=0 if row["sharding"] == "none" else 3,
-        offload_optimizer="cpu" if "optimizer" in row["offload"] else "none",
-        offload_parameters="cpu" if "params" in row["offload"] else "none",
-        micro_batch=row["micro_batch"],
-        micro_batch_tokens=row["micro_batch"] * row["seq_len"],
-    )
+        vars(layer).pop("forward", None)
+        if share:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=_selective_contexts)
 
 
 def _selective_contexts() -> Any:
@@ -125,39 +157,43 @@ def _selective_contexts() -> Any:
     return create_selective_checkpoint_contexts(policy)
 
 
-_CHECKPOINTING: dict[str, Callable[[Callable], Callable]] = {
-    "none": lambda forward: forward,
-    "full": lambda forward: partial(checkpoint, forward, use_reentrant=False),
-    "selective": lambda forward: partial(checkpoint, forward, use_reentrant=False, context_fn=_selective_contexts),
-}
-
-
 def read_rows(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
 
 
-def median_error(errors: list[float]) -> float:
+def median_error(errors: Sequence[float]) -> float:
     return statistics.median(map(abs, errors))
 
 
-def print_errors(rows: list[Row], architectures: Path) -> list[float]:
-    print("| Row | Metric | Published, GiB | Predicted, GiB | Error |\n|---|---|--:|--:|--:|")
+class Error(NamedTuple):
+    """Each is the prediction over the published figure, less 1."""
+
+    plain: float
+    with_margin: float
+
+
+def print_errors(rows: list[Row], architectures: Path) -> list[Error]:
+    print("| Row | Metric | Published, GiB | Predicted, GiB | Error | With the margin |\n|---|---|--:|--:|--:|--:|")
     errors, left_out = [], {}
     for row in rows:
-        try:
-            if reason := why_left_out(row):
-                left_out.setdefault(reason, []).append(row["id"])
-                continue
-            predicted = predict(row, architectures) / GIB
-        except OrchestratorError as error:
-            left_out.setdefault(str(error), []).append(row["id"])
+        if reason := why_left_out(row):
+            left_out.setdefault(reason, []).append(row["id"])
             continue
-        errors.append(predicted / row["value_gib"] - 1)
+        memory = predict(row, architectures)
+        if row["metric"] == "allocated":
+            predicted, with_margin = memory.tensor_bytes, memory.tensor_bytes * (1 + GPU_ERROR)
+        else:  # no run can reserve more than the card has
+            spare = max(0, memory.device_limit_bytes - memory.device_bytes)
+            predicted, with_margin = memory.capped_bytes, memory.capped_bytes + min(memory.margin_bytes, spare)
+        errors.append(error := Error(*(size / GIB / row["value_gib"] - 1 for size in (predicted, with_margin))))
         name = row["id"] + (" (traced at its longest)" if row["seq_len_is_cap"] else "")
-        print(f"| {name} | {row['metric']} | {row['value_gib']} | {predicted:.2f} | {errors[-1]:+.1%} |", flush=True)
-    if errors:
-        print(f"\n{len(errors)} rows: median error {median_error(errors):.1%}.\n")
-    print("| Left out | Because it |\n|---|---|")
+        figures = f"{row['value_gib']} | {predicted / GIB:.2f} | {error.plain:+.1%} | {error.with_margin:+.1%}"
+        print(f"| {name} | {row['metric']} | {figures} |", flush=True)
+    print()
+    for title, column in zip(("Predicted", "With the margin"), zip(*errors, strict=True), strict=False):
+        extremes = f"from {min(column):+.1%} to {max(column):+.1%}"
+        print(f"{title}: {len(column)} rows, median error {median_error(column):.1%}, {extremes}.")
+    print("\n| Left out | Because it |\n|---|---|")
     for reason, names in left_out.items():
         print(f"| {', '.join(names)} | {reason} |")
     return errors

@@ -15,7 +15,8 @@ from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.spec.job import Job
 
 
-def compile_layers(job: Job, learner: Learner, examples: Examples, emit: Listener) -> None:
+def compile_layers(job: Job, learner: Learner, examples: Examples, emit: Listener) -> str | None:
+    """Gives the fault, if compiling failed."""
     from torch._dynamo.exc import TorchDynamoException
 
     emit(Phase(title="Compiling the layers"))
@@ -30,9 +31,10 @@ def compile_layers(job: Job, learner: Learner, examples: Examples, emit: Listene
     except TorchDynamoException as failure:
         fault = first_words(failure)
     if not (fault := next(filter(None, learner.ranks.gather_objects(fault)), None)):
-        return
+        return None
     if job.plan.compile:
         raise JobError(f"plan.compile: torch.compile failed ({fault}). Install a C++ compiler, or remove the key.")
     network.is_compiled = False  # its kernels stay as they are, for which the memory was planned
     network.recompute(learner.plan.recompute)
     emit(Notice(message=f"torch.compile failed ({fault}). It is not used, which costs only speed.", warning=True))
+    return fault

@@ -20,13 +20,14 @@ from orchestrator.models.loading import Blueprint
 from orchestrator.spec.events import Listener, Measured, Progress, ignore
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.train import TrainSpec
+from orchestrator.spec.tuning import Compiled
 from orchestrator.tasks.objectives import objective_for
 
 _LOOK_EVERY_SECONDS = 0.05
 
 
 def measure_plans(assignment: Assignment, device: torch.device, emit: Listener, order: Callable[[], Order]) -> None:
-    """The plans that are ordered must have the stage and offload of the assignment's."""
+    """The plans that are ordered must have the setup of the assignment's."""
     job, trial, ranks = assignment.job, assignment.trial, Ranks.of_process_group(device)
     assert trial
     blueprint, examples = Blueprint(job, ignore), Examples(assignment.data.train.shards)
@@ -43,8 +44,11 @@ def measure_plans(assignment: Assignment, device: torch.device, emit: Listener, 
                 return_freed_tensors(device, at_once=is_capped or plan.trades_speed_for_memory)
                 meter.restart()
                 learner = Learner(objective_for(job, blueprint.model.config, plan.packing), backend, plan, ranks)
-                if plan.compile:
-                    compile_layers(job, learner, examples, ignore)
+                if plan.compile and not backend.network.is_compiled:
+                    started = time.perf_counter()
+                    fault = compile_layers(job, learner, examples, ignore)
+                    if ranks.rank == 0:
+                        emit(Compiled(seconds=time.perf_counter() - started, fault=fault))
                 _hardest_steps(learner, examples, job.train.batch_size)
                 for eval_set in eval_sets:
                     _hardest_evaluation(learner, eval_set)

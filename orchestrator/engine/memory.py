@@ -111,8 +111,11 @@ def _cpu_cap(limit: int, exact: bool) -> Iterator[None]:
 @cache
 def _settle_idle_process() -> None:
     """Thread pools, their buffers, and the code that torch imports on first use belong to the idle process."""
+    # The matrix library keeps a buffer for each thread, and one more whenever a product needs a larger one than it has.
+    # A product of this size needs the largest.
+    functional.linear(torch.ones(min(512 * torch.get_num_threads(), 4096), 512), torch.ones(8192, 512))
     with torch.enable_grad():
-        # So wide that the matrix library's buffers grow. With AVX-512, few rows get buffers of their own.
+        # With AVX-512, few rows get buffers of their own.
         weight = torch.ones(8192, 512, requires_grad=True)
         for rows in (256, 64):
             inputs = torch.ones(rows, 512, requires_grad=True)

@@ -6,6 +6,7 @@ from orchestrator.planner.choose import first_choice
 from orchestrator.planner.machines import Machines
 from orchestrator.planner.reasons import untraced_note, why_chosen, why_nothing_fits
 from orchestrator.planner.search import Situation
+from orchestrator.planner.subject import Style
 from orchestrator.planner.suggestions import suggestions
 from orchestrator.spec.answer import Answer, Memory
 from orchestrator.spec.plan import Plan
@@ -22,13 +23,15 @@ def answer(
     step_seconds = situation.speedometer.step_seconds(plan)
     return Answer(
         fits=fitting is not None,
+        tight=situation.is_tight(plan),
         plan=plan,
         reason=why_chosen(situation, plan) if fitting else why_nothing_fits(situation),
-        memory=_memory(situation, plan),
+        memory=memory_of(situation, plan),
         hardware=_in_words(situation),
         precision=train.precision,
+        kernels=_kernels(situation, plan),
         parameters=sum(subject.stored_elements),
-        trained_parameters=inventory.trained_elements,
+        trainable_parameters=inventory.trained_elements,
         exact_lengths=exact_lengths,
         steps=steps,
         estimated_step_seconds=step_seconds,
@@ -39,19 +42,29 @@ def answer(
     )
 
 
-def _memory(situation: Situation, plan: Plan) -> Memory:
+def memory_of(situation: Situation, plan: Plan) -> Memory:
     forecast, (device, host) = situation.forecaster.forecast(plan), situation.demands(plan)
     parts = {part: size for part, size in vars(forecast.peak).items() if part != "buffers"}
+    capped = situation.predicted_bytes(plan)
+    on_device = capped + forecast.runtime_bytes
     return Memory(
         tensor_bytes=forecast.peak.total,
-        capped_bytes=forecast.capped_bytes,
-        device_bytes=forecast.device_bytes,
-        device_limit_bytes=forecast.device_bytes - device.needed + device.available,
+        capped_bytes=capped,
+        device_bytes=on_device,
+        margin_bytes=forecast.with_margin(forecast.unbounded_bytes) - capped,
+        device_limit_bytes=forecast.least_bytes + forecast.runtime_bytes + device.spare,
         host_bytes=host.needed,
         host_limit_bytes=host.available,
-        parts=parts | {"overhead": forecast.device_bytes - sum(parts.values())},
+        parts=parts | {"overhead": on_device - sum(parts.values())},
         phases={name: usage.total for name, usage in forecast.phases.items()},
     )
+
+
+def _kernels(situation: Situation, plan: Plan) -> list[str]:
+    forecaster = situation.forecaster
+    of_each_card = (forecaster.subject.chosen_kernels(kind, Style.of(plan)) for kind in forecaster.kernels)
+    names = [[kernel.name for kernel in kernels] for kernels in of_each_card]
+    return [name for name in names[0] if all(name in others for others in names)]
 
 
 def _in_words(situation: Situation) -> str:

@@ -6,17 +6,26 @@ from functools import cache
 from itertools import islice, takewhile
 
 from orchestrator.planner import overhead
-from orchestrator.planner.choose import leaner_than, ran_out_on_host
+from orchestrator.planner.choose import (
+    can_be_compiled,
+    compiled_instead,
+    leaner_than,
+    ran_out_on_host,
+    repays_compiling,
+)
+from orchestrator.planner.ladder import is_uneven
 from orchestrator.planner.machines import most_workers_on
 from orchestrator.planner.search import Situation, size_of
+from orchestrator.spec.errors import JobError
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.tuning import PlanTrial
+from orchestrator.spec.validity import GATHERING_KEYS
 
 HEADROOM = 0.05
 """The share of a worker's memory that trials must leave free."""
 REACH = 1.25
 """Plans are tried up to this multiple of the memory that there is, as a prediction may be too high."""
-_OTHER_SHARDINGS = 2
+_OTHER_PLACEMENTS = 2
 _HOPELESS = 1.5  # times the estimated time of the best sharding
 
 
@@ -25,7 +34,8 @@ class Candidates:
         self.memory_limit = int(_memory_of_a_worker(situation) * (1 - HEADROOM))
         self.situation = replace(situation, proven_ceiling=self.memory_limit)
         self.trials: list[PlanTrial] = []
-        self._fastest_with = cache(self._fastest_fitting_with)
+        self.compiler_works = True
+        self._packed_or_not, self._fastest_of = cache(self._with_packing), cache(self._fastest_fitting_of)
 
     @property
     def best(self) -> PlanTrial | None:
@@ -35,15 +45,15 @@ class Candidates:
     def worth_measuring(self) -> Iterator[Plan]:
         """Most urgent first, going by the trials so far."""
         tried = {trial.plan for trial in self.trials}
-        return (plan for plan in self._wishes() if plan and plan not in tried and not self.is_ruled_out(plan))
+        untried = (plan for plan in self._wishes() if plan and plan not in tried)
+        return (plan for plan in untried if (self.compiler_works or not plan.compile) and not self.is_ruled_out(plan))
 
     def is_ruled_out(self, plan: Plan) -> bool:
         """Whether a plan that needs no more has run out of memory."""
         return any(self._needs_no_less(plan, trial.plan) for trial in self.trials if not trial.fits)
 
     def predicted_bytes(self, plan: Plan) -> int | None:
-        forecaster = self.situation.forecaster
-        return None if forecaster.subject.untraceable else forecaster.forecast(plan).capped_bytes
+        return None if self.situation.forecaster.subject.untraceable else self.situation.predicted_bytes(plan)
 
     def _wishes(self) -> Iterator[Plan | None]:
         """Those that need no new load come first, and of them those that should fit."""
@@ -54,17 +64,61 @@ class Candidates:
         nearby = self._neighbours(centre)
         yield from filter(self.situation.fits, nearby)
         yield from nearby
-        yield self.situation.fastest(self._is_within_reach)
-        others = dict.fromkeys(plan.sharding for plan in self.situation.ladder if plan.sharding != centre.sharding)
-        rank = self.situation.speedometer.rank
-        rivals = sorted(filter(None, map(self._fastest_with, others)), key=rank)[:_OTHER_SHARDINGS]
-        yield from (plan for plan in rivals if rank(plan) <= _HOPELESS * rank(centre))
+        yield from self._packed_otherwise(centre)
+        if self.situation.job.plan.compile is None and (centre.compile or self._may_compile(centre)):
+            twin = centre.model_copy(update={"compile": not centre.compile})
+            yield twin if self._may_fit(twin) else compiled_instead(self.situation, centre)
+        for plan in filter(None, self._other_shardings(centre)):
+            yield self._compiled_like(centre, plan)
+
+    def _packed_otherwise(self, centre: Plan) -> Iterator[Plan]:
+        """The same plan, unless it has one example at a time or needs too much. Then the best by estimate."""
+        is_open = self.situation.job.plan.packing is None and is_uneven(self.situation.sizes)
+        if not (is_open and self._packed_or_not(not centre.packing)):
+            return
+        twin = centre.model_copy(update={"packing": not centre.packing})
+        if centre.micro_batch > 1 and self._may_fit(twin):
+            yield twin
+        elif plan := self._fastest_of(twin.packing, twin.sharding):
+            yield self._compiled_like(centre, plan)
 
     def _start(self) -> Plan | None:
         if failed := [trial.plan for trial in self.trials]:
             return leaner_than(self.situation, failed)
         plan = self.situation.fastest(self.situation.fits) or self.situation.nearest_miss()
+        if self.compiler_works and self.situation.hardware.kind == "cuda" and repays_compiling(self.situation, plan):
+            plan = compiled_instead(self.situation, plan) or plan
         return plan if self._is_within_reach(plan) else None
+
+    def _may_compile(self, plan: Plan) -> bool:
+        """A CPU gains so little by it that only a long run is worth the trial's minutes."""
+        may_pay = self.situation.hardware.kind != "cpu" or repays_compiling(self.situation, plan)
+        return self.compiler_works and may_pay and can_be_compiled(self.situation, plan)
+
+    def _compiled_like(self, centre: Plan, plan: Plan) -> Plan:
+        """The ladder's plans are not compiled, unless the job says so."""
+        if centre.compile and can_be_compiled(self.situation, plan):
+            return plan.model_copy(update={"compile": True})
+        return plan
+
+    def _other_shardings(self, centre: Plan) -> Iterator[Plan | None]:
+        """The estimate's favourite, the next steps of stage 3's gathering, and the next best stages and offloads."""
+        situation = self._packed_or_not(centre.packing)
+        assert situation
+        yield situation.fastest(self._is_within_reach)
+        shardings = {plan.sharding: plan for plan in situation.ladder}
+        steps = sorted(sharding for sharding, plan in shardings.items() if plan.placement == centre.placement)
+        position = steps.index(centre.sharding)
+        for sharding in (*steps[position + 1 :][:1], *steps[:position][-1:]):
+            twin = centre.model_copy(update=shardings[sharding].model_dump(include=set(GATHERING_KEYS)))
+            yield twin if self._may_fit(twin) else self._fastest_of(centre.packing, sharding)
+        rank = situation.speedometer.rank
+        others = (sharding for sharding, plan in shardings.items() if plan.placement != centre.placement)
+        fastest: dict[tuple, Plan] = {}
+        for plan in sorted(filter(None, (self._fastest_of(centre.packing, it) for it in others)), key=rank):
+            fastest.setdefault(plan.placement, plan)
+        rivals = islice(fastest.values(), _OTHER_PLACEMENTS)
+        yield from (plan for plan in rivals if rank(plan) <= _HOPELESS * rank(centre))
 
     def _neighbours(self, centre: Plan) -> list[Plan]:
         line = self._line(centre, centre.recompute)
@@ -87,11 +141,25 @@ class Candidates:
 
     def _line(self, like: Plan, recompute: float) -> list[Plan]:
         """From the smallest micro-batch to the largest within reach."""
-        plans = (p for p in self.situation.ladder if (p.sharding, p.recompute) == (like.sharding, recompute))
-        return list(takewhile(self._is_within_reach, sorted(plans, key=size_of)))
+        situation = self._packed_or_not(like.packing)
+        assert situation
+        plans = (plan for plan in situation.ladder if (plan.sharding, plan.recompute) == (like.sharding, recompute))
+        line = (self._compiled_like(like, plan) for plan in sorted(plans, key=size_of))
+        return list(takewhile(self._is_within_reach, line))
 
-    def _fastest_fitting_with(self, sharding: tuple) -> Plan | None:
-        return self.situation.fastest(lambda plan: plan.sharding == sharding and self.situation.fits(plan))
+    def _with_packing(self, packing: bool) -> Situation | None:
+        """Packed and padded plans each have a ladder of their own. This gives None if the job cannot be packed."""
+        if self.situation.ladder[0].packing == packing:
+            return self.situation
+        other = replace(self.situation, job=self.situation.job.replace({"plan.packing": packing}))
+        try:
+            return other if other.ladder else None
+        except JobError:
+            return None
+
+    def _fastest_fitting_of(self, packing: bool, sharding: tuple) -> Plan | None:
+        situation = self._packed_or_not(packing)
+        return situation and situation.fastest(lambda plan: plan.sharding == sharding and self.situation.fits(plan))
 
     def _is_within_reach(self, plan: Plan) -> bool:
         """Only the device's memory is capped, so the host's is not overdrawn."""
@@ -101,12 +169,12 @@ class Candidates:
         return device.fill <= REACH and host.fill <= (REACH if self.situation.hardware.kind == "cpu" else 1)
 
     def _needs_no_less(self, plan: Plan, failed: Plan) -> bool:
-        if plan.sharding == failed.sharding and plan.recompute <= failed.recompute and size_of(plan) >= size_of(failed):
+        if plan.setup == failed.setup and plan.recompute <= failed.recompute and size_of(plan) >= size_of(failed):
             return True
         own, other = map(self.situation.forecaster.forecast, (plan, failed))
         if ran_out_on_host(self.situation, failed):
             return own.worker_host_bytes >= other.worker_host_bytes
-        return own.capped_bytes >= other.capped_bytes
+        return own.least_bytes >= other.least_bytes
 
 
 def _memory_of_a_worker(situation: Situation) -> int:

@@ -1,18 +1,21 @@
 """The memory that a plan needs, over loading, training, evaluation and saving."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from orchestrator.data.batches import hard_micro_batches
 from orchestrator.data.examples import Sizes
 from orchestrator.engine.generation import MOST_NEW_TOKENS
 from orchestrator.planner import overhead
+from orchestrator.planner.allocator import cached_bytes
 from orchestrator.planner.sharding import sharding_of
 from orchestrator.planner.sharding.base import Sharding, Usage, largest_of
 from orchestrator.planner.subject import Row, Shape, Style, Subject, shape_of, subject_of
 from orchestrator.planner.tracing.gpu_kernels import Kernels, kernels_of
+from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
@@ -22,10 +25,14 @@ from orchestrator.spec.plan import Plan
 class Forecast:
     phases: dict[str, Usage]
     """Live tensors on a device, at the peak of each."""
-    capped_bytes: int
-    """What `resources.device_memory` limits, and a run measures."""
-    device_bytes: int
-    """That, and the runtime's own."""
+    least_bytes: int
+    """The lowest `resources.device_memory` under which it runs."""
+    unbounded_bytes: int
+    """What a run takes of that kind of memory where there is no end to it. A GPU's allocator then keeps more."""
+    runtime_bytes: int
+    """On the device, and outside that limit."""
+    error: float
+    """The share by which a run may take more than is predicted."""
     worker_host_bytes: int
     offloaded: Usage
     """Tensors that each worker keeps in RAM beside its GPU."""
@@ -34,8 +41,16 @@ class Forecast:
     def peak(self) -> Usage:
         return largest_of(self.phases.values())
 
+    def with_margin(self, size: int) -> int:
+        return math.ceil(size * (1 + self.error))
+
     def host_bytes(self, workers_on_node: int) -> int:
         return overhead.RAY_ON_A_NODE + workers_on_node * self.worker_host_bytes
+
+
+class _Pass(NamedTuple):
+    timeline: Timeline
+    fullest: Usage
 
 
 class Forecaster:
@@ -47,6 +62,7 @@ class Forecaster:
         self.kernels: list[Kernels] = sorted({kernels_of(node.device) for node in hardware.nodes})
         self.forecast = cache(self._forecast)
         self._floor, self._shapes = cache(self._without_activations), cache(self._hard_shapes)
+        self._cached_bytes: dict[int, int] = {}
 
     @cached_property
     def subject(self) -> Subject:
@@ -58,50 +74,69 @@ class Forecaster:
         return self._floor(plan.model_copy(update=any_split))
 
     def _without_activations(self, plan: Plan) -> Forecast:
-        return self._over_all_phases(sharding_of(self.subject.inventory, plan, self._on_gpu), (), ())
+        return self._over_all_phases(sharding_of(self.subject.inventory, plan, self._on_gpu), [], [])
 
     def _forecast(self, plan: Plan) -> Forecast:
         sharding = sharding_of(self.subject.inventory, plan, self._on_gpu)
-        return self._over_all_phases(sharding, self._training(sharding), self._evaluation(sharding))
+        return self._over_all_phases(sharding, list(self._training(sharding)), list(self._evaluation(sharding)))
 
-    def _over_all_phases(self, sharding: Sharding, training: Iterable[Usage], evaluation: Iterable[Usage]) -> Forecast:
-        resident, offloaded = sharding.resident(), sharding.offloaded()
-        loading, reading = self._loading(sharding)
+    def _over_all_phases(self, sharding: Sharding, training: list[_Pass], evaluation: list[_Pass]) -> Forecast:
+        resident = sharding.resident()
         phases = {
-            "training": largest_of([resident + sharding.update(), *training]),
-            "evaluation": largest_of([resident, *evaluation]),
+            "training": largest_of([resident + sharding.update(), *(each.fullest for each in training)]),
+            "evaluation": largest_of([resident, *(each.fullest for each in evaluation)]),
             "saving": resident + sharding.saving(),
         }
         if self._on_gpu:
-            phases = {"loading": loading} | phases
-            reserved = math.ceil(largest_of(phases.values()).total * (1 + overhead.GPU_ALLOCATOR_SLACK))
-            runtime = overhead.gpu_runtime(sharding.plan)
-            host = max(offloaded.total, offloaded.weights + reading)
-            return Forecast(phases, reserved, reserved + runtime, overhead.IDLE_GPU_WORKER + host, offloaded)
-        # Here offload moves nothing out of the worker's RAM.
+            return self._on_a_gpu(sharding, phases, [*training, *evaluation])
+        return self._on_the_cpu(sharding, phases)
+
+    def _on_a_gpu(self, sharding: Sharding, phases: dict[str, Usage], passes: list[_Pass]) -> Forecast:
+        offloaded, (loading, reading) = sharding.offloaded(), self._loading(sharding)
+        phases = {"loading": loading} | phases
+        least = math.ceil(largest_of(phases.values()).total * (1 + overhead.GPU_ALLOCATOR_SLACK))
+        return Forecast(
+            phases,
+            least_bytes=least,
+            unbounded_bytes=max([least, *(self._reserved_for(each, sharding) for each in passes)]),
+            runtime_bytes=overhead.gpu_runtime(sharding.plan),
+            error=overhead.GPU_ERROR,
+            worker_host_bytes=overhead.IDLE_GPU_WORKER + max(offloaded.total, offloaded.weights + reading),
+            offloaded=offloaded,
+        )
+
+    def _reserved_for(self, one: _Pass, sharding: Sharding) -> int:
+        key = id(one.timeline)  # the subject keeps each timeline
+        if key not in self._cached_bytes:
+            self._cached_bytes[key] = cached_bytes(one.timeline)
+        return sharding.in_all_pools(one.timeline, one.fullest) + self._cached_bytes[key]
+
+    def _on_the_cpu(self, sharding: Sharding, phases: dict[str, Usage]) -> Forecast:
+        """Here offload moves nothing out of the worker's RAM."""
+        plan, offloaded, (loading, _) = sharding.plan, sharding.offloaded(), self._loading(sharding)
         phases = {name: usage + offloaded for name, usage in phases.items()}
         phases = {"loading": loading + Usage(weights=offloaded.weights)} | phases
         tensors = largest_of(phases.values()).total
-        keeps_freed = not (self._job.resources.device_memory or sharding.plan.trades_speed_for_memory)
-        slack = keeps_freed * overhead.HEAP_SLACK * (tensors - (resident + offloaded).total)
-        capped = tensors + math.ceil(slack) + overhead.cpu_scratch(sharding.plan, self.subject.modules)
-        return Forecast(phases, capped, capped, overhead.IDLE_CPU_WORKER + capped, Usage())
+        needed, error = tensors + overhead.cpu_scratch(plan, self.subject.modules), overhead.CPU_ERROR
+        if not (self._job.resources.device_memory or plan.trades_speed_for_memory):
+            passing = tensors - (sharding.resident() + offloaded).total
+            needed, error = needed + math.ceil(overhead.HEAP_SLACK * passing), overhead.HEAP_ERROR
+        return Forecast(phases, needed, needed, 0, error, overhead.IDLE_CPU_WORKER + needed, Usage())
 
-    def _training(self, sharding: Sharding) -> Iterator[Usage]:
+    def _training(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
         for shape in self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)[0]:
             for kernels in self.kernels:
                 timeline = self.subject.training(shape, plan.recompute, kernels, Style.of(plan))
-                yield sharding.fullest(timeline, accumulating=plan.accumulation > 1)
+                yield _Pass(timeline, sharding.fullest(timeline, accumulating=plan.accumulation > 1))
 
-    def _evaluation(self, sharding: Sharding) -> Iterator[Usage]:
+    def _evaluation(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
         _, scored, generated = self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
         for kernels in self.kernels:
-            for shape in scored:
-                yield sharding.fullest(self.subject.evaluation(shape, kernels, Style.of(plan)))
-            for shape in generated:
-                yield sharding.fullest(self.subject.generation(shape, kernels, Style.of(plan)))
+            timelines = [self.subject.evaluation(shape, kernels, Style.of(plan)) for shape in scored]
+            timelines += [self.subject.generation(shape, kernels, Style.of(plan)) for shape in generated]
+            yield from (_Pass(timeline, sharding.fullest(timeline)) for timeline in timelines)
 
     def _hard_shapes(self, workers: int, rows: int, tokens: int, packing: bool) -> tuple[list[Shape], ...]:
         """The micro-batches that are trained on, scored and answered."""

@@ -43,8 +43,7 @@ def valid_plans(
     reasons = {pins: why_invalid(job, pins, facts) for pins in _shardings(job.plan, workers, on_gpu)}
     if all(reasons.values()):  # the last without NVMe tells best what stands in the way
         raise JobError(min(reversed(reasons.values()), key=lambda reason: "nvme_path" in str(reason)))
-    is_uneven = bool(sizes.unpadded.mean() < _NEARLY_ALL * sizes.length.max())
-    packing = is_uneven and not why_invalid(job, Pins(packing=True), facts)
+    packing = is_uneven(sizes) and not why_invalid(job, Pins(packing=True), facts)
     packing = packing and (not on_gpu or _repays_packing(job, subject.config, sizes))
     settled: dict[str, Any] = {"packing": packing}
     settled |= job.plan.model_dump(include={"packing", "kernels", "compile"}, exclude_none=True)
@@ -57,6 +56,11 @@ def valid_plans(
         Plan(workers=workers, recompute=share, **settled, **sharding, **split) for sharding, split, share in choices
     )
     return [plan for plan in plans if not why_invalid(job, plan, facts)]
+
+
+def is_uneven(sizes: Sizes) -> bool:
+    """Whether there is padding for packing to save."""
+    return bool(sizes.unpadded.mean() < _NEARLY_ALL * sizes.length.max())
 
 
 def _repays_packing(job: Job, config: PreTrainedConfig, sizes: Sizes) -> bool:

@@ -8,6 +8,10 @@ GPU_ALLOCATOR_SLACK = 0.12
 HEAP_SLACK = 1 / 3
 """Where the C library is left to keep freed blocks: about this share of the tensors that come and go."""
 
+GPU_ERROR = 0.04
+CPU_ERROR = 0.01
+HEAP_ERROR = 0.25
+
 # Assumed. `make gpu-check` measures the first and the last.
 _GPU_CONTEXT = 512 * MIB
 _GPU_COLLECTIVES = 512 * MIB

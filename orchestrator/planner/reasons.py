@@ -6,21 +6,37 @@ from orchestrator.spec.units import format_bytes
 
 
 def why_chosen(situation: Situation, plan: Plan) -> str:
-    (device, host), fastest = situation.demands(plan), situation.ladder[0]
-    needs = (host if situation.hardware.kind == "cpu" and not device.is_set_by_job else device).describe()
+    fastest, needs = situation.ladder[0], _needs(situation, plan)
+    if situation.is_tight(plan):
+        demand = next(demand for demand in situation.demands(plan) if demand.is_tight)
+        return (
+            f"the fit is tight: it needs {demand.describe()}. A margin for the prediction's error would take "
+            f"{format_bytes(demand.wanted)}, and no plan leaves one, so the run may run out of memory"
+        )
     if len(situation.ladder) == 1:
         return f"the job leaves no other choice; it needs {needs}"
     if plan.model_copy(update={"compile": fastest.compile}) == fastest:
         return f"the fastest plan fits: it needs {needs}"
-    excess = situation.demands(fastest).tightest
-    size = format_bytes(excess.needed) + (" of RAM" if "host" in excess.limit else "")
-    return f"the fastest that fits: it needs {needs}. The fastest of all ({fastest.describe()}) would need {size}"
+    excess = max(situation.demands(fastest), key=lambda demand: demand.wanted / demand.available)
+    size = format_bytes(excess.wanted) + (" of RAM" if "host" in excess.limit else "")
+    return (
+        f"the fastest that fits with a margin: it needs {needs}. "
+        f"With its margin, the fastest of all ({fastest.describe()}) would need {size}"
+    )
+
+
+def _needs(situation: Situation, plan: Plan) -> str:
+    device, host = situation.demands(plan)
+    if situation.hardware.kind == "cpu" and not device.is_set_by_job:
+        return host.describe()
+    cached = situation.predicted_bytes(plan) - situation.forecaster.forecast(plan).least_bytes
+    return device._replace(needed=device.needed + cached).describe()
 
 
 def why_leaner(situation: Situation, plan: Plan, failed: Plan) -> str:
     now, before = (situation.forecaster.forecast(it) for it in (plan, failed))
-    if now.capped_bytes < before.capped_bytes:
-        sizes, where = (now.capped_bytes, before.capped_bytes), "on each worker"
+    if now.least_bytes < before.least_bytes:
+        sizes, where = (now.least_bytes, before.least_bytes), "on each worker"
     else:
         sizes, where = (now.worker_host_bytes, before.worker_host_bytes), "of RAM for each worker"
     return f"it needs {format_bytes(sizes[0])} {where}; the plan that ran out was to need {format_bytes(sizes[1])}"

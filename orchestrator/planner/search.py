@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple
 
 from orchestrator.data.examples import Sizes
@@ -23,6 +23,16 @@ class Demand(NamedTuple):
     limit: Literal["device", "resources.device_memory", "host", "resources.host_memory"]
     needed: int
     available: int
+    wanted: int
+    """With the margin: what the allocator would like to keep, and the error that a prediction may have."""
+
+    @property
+    def spare(self) -> int:
+        return self.available - self.needed
+
+    @property
+    def is_tight(self) -> bool:
+        return self.wanted > self.available
 
     @property
     def fill(self) -> float:
@@ -100,20 +110,48 @@ class Situation:
         return self._demands(self.forecaster.forecast(plan))
 
     def _demands(self, forecast: Forecast) -> Demands:
-        allowed = self.job.resources
-        device = [Demand("device", forecast.device_bytes, self.hardware.smallest_device.memory_bytes)]
+        allowed, runtime = self.job.resources, forecast.runtime_bytes
+        needed, wanted = forecast.least_bytes, forecast.with_margin(forecast.unbounded_bytes)
+        device = [Demand("device", needed + runtime, self.hardware.smallest_device.memory_bytes, wanted + runtime)]
         if allowed.device_memory:
-            device.append(Demand("resources.device_memory", forecast.capped_bytes, allowed.device_memory))
+            device.append(Demand("resources.device_memory", needed, allowed.device_memory, wanted))
         if self.proven_ceiling:
-            device.append(Demand("device", forecast.capped_bytes, self.proven_ceiling))
-        host = [Demand("host", forecast.host_bytes(workers), memory) for workers, memory in self._node_kinds]
-        if allowed.host_memory:
-            host.append(Demand("resources.host_memory", max(demand.needed for demand in host), allowed.host_memory))
-        return Demands(*(max(demands, key=lambda demand: demand.fill) for demands in (device, host)))
+            device.append(Demand("device", needed, self.proven_ceiling, wanted))
+        host = []
+        for workers, memory in self._node_kinds:
+            needed = forecast.host_bytes(workers)
+            host.append(Demand("host", needed, memory, forecast.with_margin(needed)))
+            if allowed.host_memory:
+                host.append(Demand("resources.host_memory", needed, allowed.host_memory, forecast.with_margin(needed)))
+        return Demands(min(device, key=lambda demand: demand.spare), max(host, key=lambda demand: demand.fill))
+
+    def predicted_bytes(self, plan: Plan) -> int:
+        """What a run will measure on a worker. Near the limit, a GPU's allocator gives its cache back."""
+        forecast, device = self.forecaster.forecast(plan), self.demands(plan).device
+        return min(forecast.unbounded_bytes, forecast.least_bytes + max(0, device.spare))
 
     def fits(self, plan: Plan) -> bool:
+        return self._holds(plan, lambda demands: demands.tightest.fill <= 1)
+
+    def has_margin(self, plan: Plan) -> bool:
+        return self._holds(plan, lambda demands: not any(demand.is_tight for demand in demands))
+
+    def has_margin_on_device(self, plan: Plan) -> bool:
+        return self._holds(plan, lambda demands: not demands.device.is_tight and demands.host.fill <= 1)
+
+    def _holds(self, plan: Plan, condition: Callable[[Demands], bool]) -> bool:
         cheapest_first = (self.forecaster.floor, self.forecaster.forecast)
-        return all(self._demands(predict(plan)).tightest.fill <= 1 for predict in cheapest_first)
+        return all(condition(self._demands(predict(plan))) for predict in cheapest_first)
+
+    def safest_fastest(self, accepts: Callable[[Plan], bool] = lambda plan: True) -> Plan | None:
+        """The fastest plan that keeps the margin; or else that keeps it on the device; or else that fits."""
+        for condition in (self.has_margin, self.has_margin_on_device, self.fits):
+            if plan := self.fastest(partial(_both, condition, accepts)):
+                return plan
+        return None
+
+    def is_tight(self, plan: Plan) -> bool:
+        return self.fits(plan) and not self.has_margin(plan)
 
     def anything_fits(self) -> bool:
         return any(map(self.fits, self.leanest))
@@ -145,7 +183,12 @@ class Situation:
             count = bisect_left(line, True, end // 2, min(end, len(line)), key=lambda plan: not accepts(plan))
             return size_of(line[count - 1]) if count else (0, 0)
 
-        return next((p for p in self.ladder if size_of(p) <= largest_accepted(_family(p), p.recompute)), None)
+        likely = (plan for plan in self.ladder if size_of(plan) <= largest_accepted(_family(plan), plan.recompute))
+        return next(filter(accepts, likely), None)  # an allocator's cache can be larger for a smaller micro-batch
+
+
+def _both(first: Callable[[Plan], bool], second: Callable[[Plan], bool], plan: Plan) -> bool:
+    return first(plan) and second(plan)
 
 
 def _family(plan: Plan) -> tuple:

@@ -87,7 +87,7 @@ class Speedometer:
         once = plan.keep_gathered * model.weight_bytes * fetching
         at_each_use = released * model.weight_bytes * 2 * micro_batches * fetching
         gradients = model.gradient * model.trained_elements * micro_batches
-        reducing = gradients * exchanging
+        reducing = gradients * exchanging * (1 if self._on_gpu else 2)  # gloo sums them all on every rank
         if plan.offload_optimizer != "none":  # sums come back to the device to be added to
             reducing += gradients * (2 - 1 / micro_batches) / plan.workers / rates.host_link
         waiting = released * uses * _CALL_SECONDS if fetching and not plan.prefetch else 0

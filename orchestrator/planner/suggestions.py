@@ -1,10 +1,14 @@
 """The smallest changes with which a job would fit. Each is checked by planning the changed job."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from orchestrator.data.examples import Sizes
 from orchestrator.planner.gpus import CARDS
 from orchestrator.planner.machines import Machines
 from orchestrator.planner.precision import settle_precision
@@ -16,7 +20,7 @@ from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.units import GIB, MIB
 
 _MOST_WORKERS, _MOST_CPU_WORKERS = 512, 16
-_SHORTEST_LENGTH = 32
+_LENGTHS = sorted(size * 2**power for size in (2, 3) for power in range(4, 24))
 _HOST_GIB = sorted(size * 2**power for size in (2, 3) for power in range(1, 12))
 
 Candidate = tuple[Suggestion, Situation]
@@ -121,16 +125,37 @@ class _Advisor:
             yield self._with_keys("train a LoRA adapter over 4-bit weights", keys)
 
     def shorter_length(self) -> Iterator[Candidate]:
-        sizes = self._now.sizes
-        longest = int(max(side.max() for side in sizes.of_one_sequence()))
-        lengths = [2**power for power in reversed(range((longest - 1).bit_length())) if 2**power >= _SHORTEST_LENGTH]
-        if lengths and _fits(self._cut_to(lengths[-1])[1]):
-            yield from map(self._cut_to, lengths)
+        """The longest that fits, as that loses least."""
+        longest = max(int(_longer_side(sizes).max()) for sizes in (self._now.sizes, *self._now.eval_sizes))
+        lengths = [length for length in _LENGTHS if length < longest]
+        if not lengths or not _fits(self._cut_to(lengths[0])):
+            return
+        first_too_long = bisect_left(lengths, True, lo=1, key=lambda length: not _fits(self._cut_to(length)))
+        length = lengths[first_too_long - 1]
+        text, overrides = self._what_a_cut_loses(length), self._keys_for(length)
+        yield Suggestion(text=text, overrides=overrides, changes_what_is_learned=True), self._cut_to(length)
 
-    def _cut_to(self, length: int) -> Candidate:
-        advice, changed = self._with_keys(f"cut examples at {length:,} tokens", {"data.max_length": length})
+    def _keys_for(self, length: int) -> dict[str, Any]:
+        if self._job.data.overlong == "error":  # the length alone would have the long rows refused
+            return {"data.max_length": length, "data.overlong": "truncate"}
+        return {"data.max_length": length}
+
+    def _cut_to(self, length: int) -> Situation:
         train, *evals = (sizes.cut(length) for sizes in (self._now.sizes, *self._now.eval_sizes))
-        return advice, replace(changed, sizes=train, eval_sizes=evals)
+        return replace(self._now, job=self._job.replace(self._keys_for(length)), sizes=train, eval_sizes=evals)
+
+    def _what_a_cut_loses(self, length: int) -> str:
+        if self._job.task.type == "text":
+            return f"train on blocks of {length:,} tokens, which loses no text but the context beyond a block"
+        drops = self._job.data.overlong == "drop"
+        change = f"{'drop examples over' if drops else 'cut examples at'} {length:,} tokens"
+        if self._now.sizes.example_at is None:  # the lengths are only assumed
+            return change
+        losses = [
+            _loss_by_cutting([self._now.sizes], "training", length, drops),
+            _loss_by_cutting(self._now.eval_sizes, "evaluation", length, drops),
+        ]
+        return f"{change}, which {' and '.join(filter(None, losses))}"
 
     def _with_keys(self, text: str, overrides: dict[str, Any], same_result: bool = False) -> Candidate:
         advice = Suggestion(text=text, overrides=overrides, changes_what_is_learned=not same_result)
@@ -153,6 +178,25 @@ class _Advisor:
             growth = hardware.smallest_device.memory_bytes - self._now.hardware.smallest_device.memory_bytes
             changed = replace(changed, proven_ceiling=ceiling + growth)
         return Suggestion(text=text, hardware=flags), changed
+
+
+def _longer_side(sizes: Sizes) -> np.ndarray:
+    """Of each example, the tokens that `data.max_length` is held against."""
+    return np.maximum(*sizes.of_one_sequence())
+
+
+def _loss_by_cutting(sets: Sequence[Sizes], role: str, length: int, drops: bool) -> str | None:
+    affected = lost = 0
+    for sizes in sets:
+        is_longer = _longer_side(sizes) > length
+        kept = 0 if drops else np.minimum(sizes.cut(length).unpadded, sizes.unpadded)
+        affected += int(is_longer.sum())
+        lost += int((sizes.unpadded - kept)[is_longer].sum())
+    if not affected:
+        return None
+    examples, tokens = sum(map(len, sets)), sum(int(sizes.unpadded.sum()) for sizes in sets)
+    share = f"{lost:,} of {tokens:,} {role} tokens"
+    return f"takes {'' if drops else 'at least '}{share}, from {affected:,} of {examples:,} examples"
 
 
 def _rounded_up(size: int) -> str:

@@ -30,12 +30,13 @@ def show_answer(answer: Answer, console: Console) -> None:
 
 def _lines(answer: Answer, ascii_only: bool) -> Iterator[Text]:
     memory, plan = answer.memory, answer.plan
-    verdict = ("Fits", "bold green") if answer.fits else ("Does not fit", "bold red")
-    yield Text.assemble(verdict, printable(f" on {answer.hardware}, in {answer.precision}."))
+    yield Text.assemble(_verdict(answer), printable(f" on {answer.hardware}, in {answer.precision}."))
     yield Text(printable(f"{answer.reason[0].upper()}{answer.reason[1:]}.") + "\n")
     yield _row("Plan" if answer.fits else "Nearest", plan.describe())
-    yield _row("Model", f"{answer.parameters:,} parameters, of which {answer.trained_parameters:,} train")
-    yield _row("Device", f"{format_bytes(memory.device_bytes)} of {format_bytes(memory.device_limit_bytes)}")
+    yield _row("Kernels", ", ".join(answer.kernels) or "none")
+    yield _row("Model", f"{answer.parameters:,} parameters, of which {answer.trainable_parameters:,} train")
+    device = f"{format_bytes(memory.device_bytes)} of {format_bytes(memory.device_limit_bytes)}"
+    yield _row("Device", f"{device}; the margin is {format_bytes(memory.margin_bytes)} more")
     yield _row("", _bar(memory, ascii_only))
     for part, size in memory.parts.items():
         fill = _LOOKS[part][ascii_only], _LOOKS[part][2]
@@ -46,6 +47,12 @@ def _lines(answer: Answer, ascii_only: bool) -> Iterator[Text]:
     yield _row("Time", _time(answer)) if answer.fits else _advice(answer)
     for number, note in enumerate(answer.notes):
         yield Text.assemble("" if number else "\n", ("Note: ", "bold"), printable(note))
+
+
+def _verdict(answer: Answer) -> tuple[str, str]:
+    if answer.tight:
+        return "A tight fit", "bold yellow"
+    return ("Fits", "bold green") if answer.fits else ("Does not fit", "bold red")
 
 
 def _row(label: str, content: str | Text) -> Text:

@@ -38,7 +38,7 @@ def plan_job(request: PlanRequest) -> Answer:
     hardware, workers = _hardware(request)
     job = job.replace({"train.precision": settle_precision(job, config, hardware, emit)})
     job, exact = _with_exact_sizes(job, emit)
-    sizes, *eval_sizes = exact or _longest_sizes(job)
+    sizes, *eval_sizes = exact or longest_sizes(job)
     situation = Situation(job, hardware, workers, sizes, eval_sizes)
     return answer(situation, request.machines, request.job.train.precision == "auto", exact is not None, notes)
 
@@ -86,7 +86,7 @@ def _assumed_length(job: Job) -> int:
     return job.data.max_length or min(BLOCK_LENGTH, length_limit(job, load_config(job.model)) or BLOCK_LENGTH)
 
 
-def _longest_sizes(job: Job) -> list[Sizes]:
+def longest_sizes(job: Job) -> list[Sizes]:
     config, length = load_config(job.model), _assumed_length(job)
     if length > (Limits.of(config).positions or math.inf):
         raise JobError(

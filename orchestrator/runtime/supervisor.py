@@ -13,7 +13,7 @@ from orchestrator.runtime.recovery import Patience, Setback
 from orchestrator.runtime.staffing import Staffing
 from orchestrator.runtime.staging import local_copy
 from orchestrator.runtime.stopping import Stopper
-from orchestrator.runtime.tuned import tuned_plan, tuning_file
+from orchestrator.runtime.tuned import tokens_of_run, tuned_plan, tuning_file
 from orchestrator.spec.errors import DoesNotFitError, JobError, StoppedError
 from orchestrator.spec.events import Event, Listener, ModelSaved, Notice, Phase, Planned, Recovered, Stepped, StopFailed
 from orchestrator.spec.hardware import Hardware
@@ -64,7 +64,8 @@ class Supervisor:
                 return choose_plan(
                     self.job, hardware, workers, self._sizes, [*failed, self._summary.plan], eval_sizes=self._eval_sizes
                 )
-        if not failed and (tuned := tuned_plan(tuning_file(self.job, self.data, hardware, workers), self.emit)):
+        file, tokens = tuning_file(self.job, self.data, hardware, workers), tokens_of_run(self.job, self._sizes)
+        if not failed and (tuned := tuned_plan(file, tokens, self.emit)):
             return tuned
         try:
             return choose_plan(self.job, hardware, workers, self._sizes, failed, eval_sizes=self._eval_sizes)

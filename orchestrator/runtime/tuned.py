@@ -1,11 +1,12 @@
 """Where the tuned plan of a job is kept, and what it depends on."""
 
 from orchestrator.data.cache import cache_path, key_of
-from orchestrator.data.examples import EncodedData
+from orchestrator.data.examples import EncodedData, Sizes
 from orchestrator.runtime.identity import identify
 from orchestrator.spec.events import Listener, Notice, Planned
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
+from orchestrator.spec.tuning import quickest
 from orchestrator.spec.units import GIB
 from orchestrator.spec.validity import GATHERING_KEYS
 from orchestrator.storage.location import Location
@@ -40,12 +41,18 @@ def tuning_file(job: Job, data: EncodedData, hardware: Hardware, workers: int) -
     return TuningFile(tunings_folder(job) / work, key_of(nodes, workers, limits, pins))
 
 
-def tuned_plan(file: TuningFile, emit: Listener) -> Planned | None:
+def tokens_of_run(job: Job, sizes: Sizes) -> float:
+    examples = job.train.total_steps(len(sizes)) * min(job.train.batch_size, len(sizes))
+    return examples * float(sizes.unpadded.mean())
+
+
+def tuned_plan(file: TuningFile, tokens: float, emit: Listener) -> Planned | None:
+    """The run may be longer or shorter than the job that was tuned, and only a long one repays compiling."""
     if (tuning := file.read()) is None:
         if reason := file.why_unused():
             emit(Notice(message=reason))
         return None
-    winner = tuning.winner
+    winner = quickest(tuning.trials, tokens)
     reason = (
         f"tuned on this hardware: the fastest of {len(tuning.trials)} measured, "
         f"at {winner.tokens_per_second:,.0f} tokens/s"

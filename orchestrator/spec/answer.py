@@ -42,6 +42,8 @@ class Memory(_Part):
     """With the allocator's slack: what `resources.device_memory` limits and a run measures."""
     device_bytes: int
     """With the allocator's slack and the runtime."""
+    margin_bytes: int
+    """What a plan should leave free beyond that, for the prediction's error."""
     device_limit_bytes: int
     """The most that `device_bytes` may be."""
     host_bytes: int
@@ -55,14 +57,18 @@ class Memory(_Part):
 
 class Answer(_Part):
     fits: bool
+    tight: bool
+    """It fits, but no plan leaves the margin for the prediction's error."""
     plan: Plan
-    """The fastest that fits; if none does, the one that comes nearest."""
+    """The fastest that fits, with the margin if any does; if none fits, the one that comes nearest."""
     reason: str
     memory: Memory
     hardware: str
     precision: str
+    kernels: list[str]
+    """Those that the plan is traced with. A worker leaves out any that fails its self-check."""
     parameters: int
-    trained_parameters: int
+    trainable_parameters: int
     exact_lengths: bool
     """False when the data could not be read, and every example is taken to have `data.max_length` tokens."""
     steps: int | None

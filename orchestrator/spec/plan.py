@@ -12,7 +12,6 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Kernels = Literal["auto", "fused", "reference"]
 
 FUSED_MODELS = ("mamba", "mamba2")
-INSTALL_FUSED = "The fused kernels need an NVIDIA GPU, and on each node: pip install --no-build-isolation mamba-ssm"
 
 
 class Pins(Section):
@@ -81,8 +80,12 @@ class Plan(Section):
 
     @property
     def sharding(self) -> tuple[Any, ...]:
-        """What cannot change without loading the model anew."""
         return *self.placement, *self.gathering
+
+    @property
+    def setup(self) -> tuple[Any, ...]:
+        """What cannot change without loading the model anew. Packing and compiling decide on its kernels."""
+        return *self.sharding, self.packing, self.compile
 
     @property
     def trades_speed_for_memory(self) -> bool:

@@ -1,5 +1,7 @@
 """What `tune` has measured."""
 
+from collections.abc import Iterable
+
 from pydantic import BaseModel
 
 from orchestrator.spec.events import Event
@@ -14,13 +16,28 @@ class PlanTrial(BaseModel, frozen=True):
     predicted_memory_bytes: int | None
     peak_memory_bytes: int | None = None
     tokens_per_second: float | None = None
+    compile_seconds: float = 0.0
+    """What compiling adds to the start of a run."""
     cause: str | None = None
     """Why it does not fit."""
 
 
+class Compiled(Event):
+    """A trial's workers have compiled the layers, or failed to."""
+
+    seconds: float
+    fault: str | None = None
+
+
+def quickest(trials: Iterable[PlanTrial], tokens: float) -> PlanTrial:
+    """Of the trials that fit, the one whose plan would end a run of so many tokens first."""
+    seconds = {it: it.compile_seconds + tokens / it.tokens_per_second for it in trials if it.tokens_per_second}
+    return min(seconds, key=seconds.__getitem__)
+
+
 class Tuning(Event):
     plan: Plan
-    """The fastest that fits."""
+    """Of those that fit, the one that ends this job first."""
     trials: list[PlanTrial]
     """In the order in which they ended."""
     valid_plans: int

@@ -76,3 +76,40 @@ def test_pins_hold_and_other_stages_are_tried_where_there_are_none(candidates):
 
 def test_nothing_is_tried_where_nothing_is_near_to_fitting(candidates):
     assert not list(candidates({"resources.device_memory": "100MiB"}).worth_measuring())
+
+
+def test_a_long_job_starts_compiled_as_a_run_would_and_is_held_against_its_uncompiled_twin(candidates):
+    found = search(candidates({"train.steps": 10**6}), lambda plan: peaking_at(1024)(plan) * (1 + plan.compile))
+    assert found.trials[0].plan.compile and found.best.plan.compile
+    assert found.best.plan.model_copy(update={"compile": False}) in [trial.plan for trial in found.trials]
+
+
+@pytest.mark.parametrize("key", ["packing", "compile"])
+@pytest.mark.parametrize("wins", [True, False])
+def test_packing_and_compiling_are_kept_only_where_they_are_measured_to_win(candidates, key, wins):
+    found = search(candidates(), lambda plan: peaking_at(1024)(plan) * (1 + (getattr(plan, key) == wins)))
+    assert {getattr(trial.plan, key) for trial in found.trials} == {True, False}
+    assert (getattr(found.best.plan, key), found.best.plan.micro_batch_tokens) == (wins, 1024)
+
+
+@pytest.mark.parametrize("pins", [{"packing": False, "compile": True}, {"packing": True, "compile": False}], ids=str)
+def test_pinned_packing_and_compiling_hold(candidates, pins):
+    found = search(candidates({"plan": pins, "train.steps": 10**6}), peaking_at(1024))
+    assert all(trial.plan.model_dump().items() >= pins.items() for trial in found.trials)
+
+
+def test_a_compiler_that_fails_is_not_tried_again(candidates):
+    found = candidates({"train.steps": 10**6})
+    found.compiler_works = False
+    assert {trial.plan.compile for trial in search(found, peaking_at(1024)).trials} == {False}
+
+
+@pytest.mark.parametrize("fastest", [(False, False, 0.0), (True, True, 0.5)], ids=str)
+def test_the_steps_of_stage_3_are_climbed(candidates, fastest):
+    steps = [(False, False, 0.0), (True, False, 0.0), (True, True, 0.0), (True, True, 0.5), (True, True, 1.0)]
+
+    def speed(plan):
+        return peaking_at(1024)(plan) / (1 + abs(steps.index(plan.gathering) - steps.index(fastest)))
+
+    pins = {"zero": 3, "offload_optimizer": "none", "offload_parameters": "none"}
+    assert search(candidates({"plan": pins}, workers=2), speed).best.plan.gathering == fastest

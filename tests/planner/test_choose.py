@@ -1,5 +1,6 @@
 """The ladder, and the plan that a run takes from it."""
 
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,6 +9,7 @@ import transformers
 
 from orchestrator import DoesNotFitError, JobError
 from orchestrator.planner.choose import STEP_DOWN, choose_plan
+from orchestrator.planner.overhead import GPU_ERROR
 from orchestrator.planner.search import Situation
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.units import GIB
@@ -36,7 +38,7 @@ def test_the_search_finds_the_first_rung_that_fits(job_of, workers, cap):
     situation = Situation(job_of({"resources.device_memory": cap * GIB}), gpus("A100-80GB", workers), workers, SIZES)
     first = next(plan for plan in situation.ladder if situation.fits(plan))
     assert situation.fastest(situation.fits) == first != situation.ladder[0]
-    assert situation.forecaster.forecast(first).capped_bytes <= cap * GIB
+    assert situation.forecaster.forecast(first).least_bytes <= cap * GIB
 
 
 def test_the_ladder_holds_only_valid_plans_and_uses_nvme_only_if_given(job_of):
@@ -126,12 +128,13 @@ def test_sample_answers_count_their_cache(job_of):
 @pytest.mark.parametrize("hardware", [gpus("A100-80GB", 2), cpus()], ids=["gpu", "cpu"])
 def test_each_failure_steps_down_by_a_margin_until_the_ladder_ends(job_of, hardware):
     job, failed, needs = job_of({"train.batch_size": 8}), [], []
+    forecaster = Situation(job, hardware, 2, SIZES).forecaster
     with pytest.raises(DoesNotFitError, match="ran out of memory"):
         while len(failed) < 15:
             planned = choose_plan(job, hardware, 2, SIZES, failed)
             assert planned.plan not in failed
             failed.append(planned.plan)
-            needs.append(planned.predicted_memory_bytes)
+            needs.append(forecaster.forecast(planned.plan).least_bytes)
     assert len(needs) >= 3
     assert all(after <= STEP_DOWN * before for before, after in pairwise(needs[:-1]))
     assert needs[-1] < needs[-2]
@@ -202,3 +205,67 @@ def test_rows_whose_neighbours_would_rescale_their_positions_run_alone_or_not_at
 def test_only_a_long_run_on_a_gpu_is_compiled(job_of, keys, hardware, compiles):
     planned = choose_plan(job_of({"train.steps": 10**6} | keys), hardware, 1, SIZES)
     assert planned.plan.compile == compiles and "fastest of all" not in planned.reason
+
+
+def test_a_long_run_is_compiled_though_stage_3_is_a_little_ahead(job_of):
+    short, long = (job_of({"train.steps": steps, "train.batch_size": 16}) for steps in (10, 10**6))
+    assert choose_plan(short, gpus("A100-40GB", 2), 2, SIZES).plan.zero == 3
+    assert choose_plan(long, gpus("A100-40GB", 2), 2, SIZES).plan.compile
+
+
+def test_a_plan_outside_the_margin_is_preferred_and_the_last_that_fits_is_called_tight(job_of):
+    def under(cap, pins=None):
+        job = job_of({"adapter": "lora", "resources.device_memory": cap, "plan": pins or {}})
+        return Situation(job, gpus("H100"), 1, SIZES), choose_plan(job, gpus("H100"), 1, SIZES)
+
+    roomy, fastest = under(70 * GIB)
+    just_enough = roomy.forecaster.forecast(fastest.plan).least_bytes + 1
+    situation, planned = under(just_enough)
+    assert situation.fits(fastest.plan) and planned.plan != fastest.plan and "tight" not in planned.reason
+    assert planned.predicted_memory_bytes * (1 + GPU_ERROR) <= just_enough
+    _, pinned = under(just_enough, fastest.plan.model_dump(include={"zero", "micro_batch", "recompute"}))
+    assert pinned.plan == fastest.plan and "tight" in pinned.reason
+    assert pinned.predicted_memory_bytes <= just_enough
+
+
+@pytest.mark.parametrize("hardware", [gpus("A10G", 2), cpus()], ids=["gpu", "cpu"])
+def test_stage_3_gives_up_its_speed_step_by_step_as_memory_shrinks(job_of, hardware):
+    pins = {"zero": 3, "micro_batch": 1, "recompute": 1.0, "offload_optimizer": "none", "offload_parameters": "none"}
+    job = job_of({"plan": pins, "adapter": "lora"})
+    situation = Situation(job, hardware, 2, SIZES)
+    steps = sorted(situation.ladder, key=lambda plan: plan.gathering)
+    assert [plan.keep_gathered for plan in steps[-3:]] == [0, 0.5, 1] and not steps[0].prefetch
+    assert situation.ladder == steps[::-1]
+    caps = [situation.demands(plan).device.wanted - situation.forecaster.forecast(plan).runtime_bytes for plan in steps]
+    chosen = [choose_plan(job.replace({"resources.device_memory": cap}), hardware, 2, SIZES).plan for cap in caps[-3:]]
+    assert chosen == steps[-3:]
+    assert choose_plan(job, hardware, 2, SIZES, failed=steps[-1:]).plan.keep_gathered < 1
+
+
+@pytest.mark.parametrize("pins", [{"prefetch": True}, {"overlap": True}, {"keep_gathered": 0.3}], ids=str)
+def test_a_pin_of_stage_3_asks_for_that_stage(job_of, pins):
+    ladder = Situation(job_of({"plan": pins}), gpus("A10G"), 1, SIZES).ladder
+    assert all(plan.zero == 3 and plan.model_dump().items() >= pins.items() for plan in ladder)
+    with pytest.raises(JobError, match="only at ZeRO stage 3"):
+        choose_plan(job_of({"plan": pins | {"zero": 2}}), gpus("A10G"), 1, SIZES)
+
+
+@pytest.mark.parametrize(("overlong", "lost"), [(None, "at least {cut:,}"), ("drop", "{whole:,}")])
+def test_where_a_few_long_rows_do_not_fit_a_length_is_offered_with_what_it_loses(job_of, overlong, lost):
+    lengths = [200] * 98 + [30_000, 60_000]
+    sizes = replace(sizes_of(lengths), example_at=lambda index: {})
+    job = job_of({"adapter": "lora", "resources.device_memory": "5GiB", "data.overlong": overlong})
+    with pytest.raises(DoesNotFitError) as refusal:
+        choose_plan(job, gpus("H100"), 1, sizes)
+    length = int(re.search(r"data\.max_length=(\d+)", str(refusal.value))[1])
+    lost = lost.format(cut=90_000 - 2 * length, whole=90_000)
+    assert f"takes {lost} of 109,600 training tokens, from 2 of 100 examples" in str(refusal.value)
+    assert choose_plan(job, gpus("H100"), 1, sizes.cut(length))
+    with pytest.raises(DoesNotFitError):
+        choose_plan(job, gpus("H100"), 1, sizes.cut(length * 3 // 2))
+
+
+def test_the_plans_line_gives_limits_as_limits(job_of):
+    job, sizes = job_of({"train.batch_size": 16, "plan.micro_batch_tokens": 8192}), sizes_of([1024, 100] * 8)
+    line = choose_plan(job, gpus("H100"), 1, sizes).plan.describe()
+    assert line.endswith("micro-batches of up to 16 examples and 8,192 tokens, accumulation up to 2")

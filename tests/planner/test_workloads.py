@@ -63,7 +63,7 @@ def test_the_job_files_for_full_training_fit(published, file, name, parameters, 
     answer = orchestrator.plan(job, **machines)
     assert_fits(answer, machines["gpu"])
     assert answer.plan.workers == job.resources.workers.min
-    assert answer.trained_parameters == answer.parameters == parameters
+    assert answer.trainable_parameters == answer.parameters == parameters
     assert answer.checkpoint_bytes == 12 * parameters
 
 
@@ -72,7 +72,7 @@ def test_mamba_at_16384_tokens_fits_one_a100_by_a_trace(published, kernels):
     keys = {"model.path": published("mamba-2.8b-native").model.path, "model.tokenizer": None, "plan.kernels": kernels}
     answer = orchestrator.plan(Job.load(JOBS / "mamba-2.8b-16k.yaml", keys), gpu="A100-80GB")
     assert_fits(answer, "A100-80GB")
-    assert answer.trained_parameters == 2_768_345_600 and answer.plan.kernels == kernels
+    assert answer.trainable_parameters == 2_768_345_600 and answer.plan.kernels == kernels
     assert not any("rule of thumb" in note for note in answer.notes)
 
 

@@ -5,7 +5,7 @@ import pytest
 from orchestrator import Plan, Tuning
 from orchestrator.runtime.encode import encode
 from orchestrator.runtime.probe import local_hardware
-from orchestrator.runtime.tuned import tuning_file
+from orchestrator.runtime.tuned import tuned_plan, tuning_file
 from orchestrator.spec.events import Notice, Planned, ignore
 from orchestrator.spec.tuning import PlanTrial
 from tests.support.planning import gpus
@@ -56,3 +56,22 @@ def test_a_damaged_file_is_named_and_passed_over(tuned_job, train):
     file.location.write('{"format": 1, "tun')
     plan, words = told(train, job)
     assert plan != PLAN and f"{file.location} is damaged" in words
+
+
+def test_only_a_run_that_is_long_enough_takes_a_compiled_winner(tuned_job):
+    _, file = tuned_job(local_hardware())
+    compiled = PlanTrial(
+        plan=PLAN.model_copy(update={"compile": True}),
+        fits=True,
+        predicted_memory_bytes=1,
+        tokens_per_second=10.0,
+        compile_seconds=100,
+    )
+    file.write(file.read().model_copy(update={"trials": [*file.read().trials, compiled]}))
+    assert [tuned_plan(file, tokens, ignore).plan.compile for tokens in (990, 1010)] == [False, True]
+
+
+def test_a_plan_that_was_stored_without_the_keys_of_gathering_means_what_it_did():
+    stored = {"workers": 2, "micro_batch": 2, "micro_batch_tokens": 64}
+    assert Plan(zero=3, **stored).gathering == (True, True, 0)
+    assert Plan(zero=2, **stored).gathering == (False, False, 0)

@@ -123,9 +123,9 @@ class Sharding(ABC):
     def update(self) -> Usage:
         """On the device during the optimizer's step, beyond what is resident."""
 
-    def side_streams(self, timeline: Timeline) -> int:
-        """The bytes that a GPU reserves for work on other streams, which activations can never reuse."""
-        return 0
+    def in_all_pools(self, timeline: Timeline, fullest: Usage) -> int:
+        """A GPU keeps a pool of blocks for each stream. This is the sum of their peaks, in a pass with this peak."""
+        return fullest.total
 
     def setup(self) -> Usage:
         """All that is on the device while the backend takes over the loaded weights."""

@@ -8,7 +8,7 @@ from itertools import repeat
 from orchestrator.engine.backends.zero_config import NVME_WEIGHT_BUFFERS, kept_gathered
 from orchestrator.planner.sharding.base import DOUBLE, Beside, Sharding, Usage, buckets
 from orchestrator.planner.sharding.gathering import gathered_elements
-from orchestrator.planner.tracing.timeline import Timeline, Weight
+from orchestrator.planner.tracing.timeline import Timeline, Weight, highest
 
 _NVME_STATE_BUFFERS = 4  # DeepSpeed's default; each holds one sub-group
 _QUEUED_REDUCTIONS = 2  # DeepSpeed lets the backward pass run so many buckets ahead of their reduction
@@ -46,13 +46,12 @@ class Stage3(Sharding):
         for gathered, reducing in zip(self._gathered(timeline), self._reduced(timeline), strict=True):
             yield Beside(0, kept + gathered[0] + reducing[0], kept + gathered[1] + reducing[1])
 
-    def side_streams(self, timeline: Timeline) -> int:
-        """Each stream has a pool of its own. A block that two streams use is free only when both have passed it."""
-        if not (self.plan.overlap and self.on_gpu):
-            return 0
-        gathering = max(map(max, self._gathered(timeline))) + self.itemsize * self._prefetch_bucket
-        reducing = max(map(max, self._reduced(timeline)))
-        return gathering + reducing + _QUEUED_REDUCTIONS * self.itemsize * self.inventory.buffers.reduce
+    def in_all_pools(self, timeline: Timeline, fullest: Usage) -> int:
+        if not self.plan.overlap:
+            return fullest.total
+        queued_gradients = _QUEUED_REDUCTIONS * self.itemsize * self.inventory.buffers.reduce
+        computing = self.resident().total + sum(self._kept_sizes) + highest(timeline) + queued_gradients
+        return computing + max(map(max, self._gathered(timeline))) + max(map(max, self._reduced(timeline)))
 
     def _gathered(self, timeline: Timeline) -> Iterator[tuple[int, int]]:
         """Bytes of the weights that are gathered for single uses: during each stretch, and at its opening."""

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.stretches = [Stretch("start")]
         self._operations = 0
+        self._names = count()
         self._live: dict[int, weakref.ref] = {}
         self._unless_freed: tuple[weakref.ref, int] | None = None
 
@@ -81,12 +83,17 @@ class Recorder(TorchDispatchMode):
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._live:
-            self._live[id(storage)] = weakref.ref(storage, partial(self._freed, id(storage), storage.nbytes()))
-            self.stretches[-1].change += storage.nbytes()
+            name, size = next(self._names), storage.nbytes()
+            self._live[id(storage)] = weakref.ref(storage, partial(self._freed, id(storage), name, size))
+            self._change(name, size)
 
-    def _freed(self, key: int, size: int, _reference: weakref.ref) -> None:
+    def _freed(self, key: int, name: int, size: int, _reference: weakref.ref) -> None:
         del self._live[key]
-        self.stretches[-1].change -= size
+        self._change(name, -size)
+
+    def _change(self, name: int, size: int) -> None:
+        self.stretches[-1].change += size
+        self.stretches[-1].storages.append((name, size))
 
 
 @cache

@@ -1,7 +1,7 @@
 """What a pass does to memory, cut at the moments where a backend acts."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import nn
@@ -40,6 +40,8 @@ class Stretch:
     traffic: int = 0
     """Bytes that kernels read and write."""
     kernels: int = 0
+    storages: list[tuple[int, int]] = field(default_factory=list)
+    """In order, a number for each storage that is made or freed, and its bytes. They are negative when it is freed."""
 
 
 Timeline = Sequence[Stretch]

@@ -1,4 +1,4 @@
-"""Workers that measure plans. They stay for as long as the sharding is the same and nothing has failed."""
+"""Workers that measure plans. They stay for as long as the plans' setup is the same and nothing has failed."""
 
 import threading
 from dataclasses import replace
@@ -25,7 +25,7 @@ class Bench:
         self._measuring = False
 
     def begin(self, proposal: Plan, emit: Listener) -> None:
-        is_ready = isinstance(self._order, Plan) and self._order.sharding == proposal.sharding and not self._measuring
+        is_ready = isinstance(self._order, Plan) and self._order.setup == proposal.setup and not self._measuring
         if not is_ready:
             self.close()
         self._emit, self._measuring, self._order = emit, True, proposal

@@ -17,13 +17,13 @@ from orchestrator.runtime.search.bench import Bench, Loading
 from orchestrator.runtime.search.tuner import Ended, search_with_tune
 from orchestrator.runtime.staging import local_copy
 from orchestrator.runtime.stopping import Stopper
-from orchestrator.runtime.tuned import tuning_file
+from orchestrator.runtime.tuned import tokens_of_run, tuning_file
 from orchestrator.spec.errors import DoesNotFitError, OrchestratorError, RunError, StoppedError
 from orchestrator.spec.events import Chatter, Event, Listener, Measured, Notice, Phase
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.tuning import PlanTrial, Tuning
+from orchestrator.spec.tuning import Compiled, PlanTrial, Tuning, quickest
 from orchestrator.spec.units import format_bytes, format_seconds
 from orchestrator.storage.location import Location
 
@@ -56,6 +56,8 @@ class PlanSearch:
         self.candidates = Candidates(self._situation)
         self._under_way: dict[Plan, Event | None] = {}
         self._lost: Counter[Plan] = Counter()
+        self._compiled: dict[tuple, Compiled] = {}
+        """By the setup of the plan."""
         self._loads = 0
         self._error: OrchestratorError | None = None
 
@@ -99,6 +101,8 @@ class PlanSearch:
                 self._loads += 1
             case Chatter():
                 self.emit(event)
+            case Compiled():
+                self._compiled[proposal.setup] = event
             case Measured():
                 self._under_way[proposal] = event
             case Ended(failure=Failure()):
@@ -106,9 +110,13 @@ class PlanSearch:
 
     def conclude(self, proposal: Plan, lost: bool) -> None:
         known: dict[str, Any] = {"plan": proposal, "predicted_memory_bytes": self.candidates.predicted_bytes(proposal)}
+        compiled = self._compiled.get(proposal.setup, Compiled(seconds=0))
         match outcome := self._under_way.pop(proposal):
+            case Measured() if compiled.fault:  # the trial ran, but not as its plan says
+                self.candidates.compiler_works = False
+                self.emit(Notice(message=f"torch.compile failed ({compiled.fault}), so it is left out.", warning=True))
             case Measured():
-                self._record(PlanTrial(fits=True, **known, **outcome.model_dump()))
+                self._record(PlanTrial(fits=True, compile_seconds=compiled.seconds, **known, **outcome.model_dump()))
             case Failure(cause=Cause.MEMORY | Cause.KILLED):
                 self._record(PlanTrial(fits=False, cause=outcome.message, **known))
             case Failure(cause=Cause.REFUSED | Cause.CRASH):
@@ -141,7 +149,7 @@ class PlanSearch:
         if best is None:
             raise DoesNotFitError(refusal(self._situation, [trial.plan for trial in trials]))
         return Tuning(
-            plan=best.plan,
+            plan=quickest(trials, tokens_of_run(self.job, self._situation.sizes)).plan,
             trials=trials,
             valid_plans=len(self._situation.ladder),
             memory_limit_bytes=self.candidates.memory_limit,
