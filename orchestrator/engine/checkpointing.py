@@ -104,7 +104,7 @@ def _store(path: Path, slices: Extents, folder: Location) -> StateFile:
             os.fsync(file.fileno())
     else:
         patiently(partial((folder / path.name).copy_from, spooled))
-    return StateFile(name=path.name, size=path.stat().st_size, sha256=sha256_of(spooled), slices=slices)
+    return StateFile(name=path.name, size=path.stat().st_size, sha256=sha256_of(spooled.blocks()), slices=slices)
 
 
 def restore(backend: Backend, checkpoint: Checkpoint) -> Progress:

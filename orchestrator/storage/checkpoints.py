@@ -4,7 +4,9 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from orchestrator.spec.events import Progress, StateFile
@@ -14,6 +16,7 @@ from orchestrator.storage.location import Location
 from orchestrator.storage.retry import patiently
 
 _MANIFEST = "checkpoint.json"
+_FILES_SIDE_BY_SIDE = 4
 
 Check = Callable[[Location, list[StateFile]], Iterable[str | None]]
 """Gives `damage` for each file of a folder."""
@@ -75,14 +78,14 @@ class Checkpoints:
 
     def commit(self, progress: Progress, files: list[StateFile]) -> None:
         folder = self.folder(progress.step)
-        manifest = Manifest(progress=progress, files=files)
-        manifest.sha256 = _seal_of(json.loads(to_json(manifest)))
-        manifest.write(folder / _MANIFEST)
-        self._damaged.discard(progress.step)
         listed = {_MANIFEST, *(file.name for file in files)}
         for child in folder.children():
             if child.name not in listed:  # from an attempt that was cut off at the same step
                 child.remove()
+        manifest = Manifest(progress=progress, files=files)
+        manifest.sha256 = _seal_of(json.loads(to_json(manifest)))
+        manifest.write(folder / _MANIFEST)
+        self._damaged.discard(progress.step)
 
     def prune(self, newest: int, keep: int, also: Collection[int]) -> None:
         """Looks no further than step `newest`, as a later checkpoint may be on its way."""
@@ -100,14 +103,28 @@ class Checkpoints:
         return sorted(int(match[1]) for match in matches if match)
 
 
-def sha256_of(file: Location) -> str:
-    with file.open() as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+def sha256_of(blocks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def damage(folder: Location, expected: StateFile) -> str | None:
+    """Says what is wrong with one file of a checkpoint."""
     file = folder / expected.name
     size = patiently(file.size)
     if size != expected.size:
         return f"{expected.name} " + ("is missing" if size is None else f"has {size} of {expected.size} bytes")
-    return None if patiently(lambda: sha256_of(file)) == expected.sha256 else f"{expected.name} fails its checksum"
+    if patiently(lambda: sha256_of(file.blocks())) != expected.sha256:
+        return f"{expected.name} fails its checksum"
+    return None
+
+
+def check_here(folder: Location, files: list[StateFile]) -> list[str | None]:
+    """The `Check` that reads the files in this process, a few side by side."""
+    threads = ThreadPoolExecutor(_FILES_SIDE_BY_SIDE)
+    try:
+        return list(threads.map(partial(damage, folder), files))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for the rest

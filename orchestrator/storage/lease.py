@@ -16,7 +16,7 @@ from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Listener, Phase
 from orchestrator.storage.formats import Stored
 from orchestrator.storage.location import Location
-from orchestrator.storage.retry import describe
+from orchestrator.storage.retry import describe, remedy_for
 
 OWNER_FILE = "owner.json"
 STOP_FILE = "stop-request"
@@ -91,7 +91,7 @@ class Lease:
             self._renew()
         except OSError as error:
             raise JobError(
-                f"output.path: cannot write to {self._folder}: {describe(error)}. Free some space, or name another."
+                f"output.path: cannot write to {self._folder}: {describe(error)}. {remedy_for(error)}, or name another."
             ) from None
         time.sleep(_SETTLE_SECONDS)  # of two that found it free at once, the later writer wins
         if (owner := read_owner(self._folder)) and owner.token != self._token:

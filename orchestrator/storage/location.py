@@ -1,11 +1,12 @@
-"""A file or folder, on the local disk or in an object store."""
+"""A file or folder, on the local disk or in an object store, whose passing faults are waited out here."""
 
 import os
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,8 +14,12 @@ from pyarrow import fs
 
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.paths import is_uri
+from orchestrator.storage import transfer
+from orchestrator.storage.retry import Result, patiently
 
-_GCS_RETRY_SECONDS = 30
+_GCS_OPTION = "retry_limit_seconds=10"  # Google's client would otherwise retry for 15 minutes, in silence
+_S3_OPTION = "allow_delayed_open=true"  # a small file takes one request, and not the three of a multipart upload
+_OPTIONS = {"gs": _GCS_OPTION, "gcs": _GCS_OPTION, "s3": _S3_OPTION}
 
 
 def filesystem_of(location: str) -> tuple[fs.FileSystem, str]:
@@ -22,16 +27,16 @@ def filesystem_of(location: str) -> tuple[fs.FileSystem, str]:
     if not is_uri(location):
         return fs.LocalFileSystem(), str(Path(location).absolute())
     try:
-        return fs.FileSystem.from_uri(_with_retry_limit(location))
+        return fs.FileSystem.from_uri(_with_our_options(location))
     except (OSError, ValueError) as error:
         raise JobError(f"cannot open {location}: {error}. Check the address and your credentials.") from None
 
 
-def _with_retry_limit(uri: str) -> str:
-    """Google's client would otherwise retry for 15 minutes, in silence."""
-    if not uri.startswith(("gs://", "gcs://")) or "retry_limit_seconds=" in uri:
+def _with_our_options(uri: str) -> str:
+    option = _OPTIONS.get(uri.partition("://")[0])
+    if option is None or f"{option.partition('=')[0]}=" in uri:
         return uri
-    return f"{uri}{'&' if '?' in uri else '?'}retry_limit_seconds={_GCS_RETRY_SECONDS}"
+    return f"{uri}{'&' if '?' in uri else '?'}{option}"
 
 
 def require_bucket(location: str, key: str) -> None:
@@ -78,56 +83,93 @@ class Location:
         return self._info().type != fs.FileType.NotFound
 
     def is_file(self) -> bool:
-        return self._info().is_file
+        try:
+            return self._info().is_file
+        except PermissionError:
+            if self.parts or self.is_local:
+                raise
+        self.children()  # a role that is limited to this very folder may list it, but not ask for an object of its name
+        return False
 
     def size(self) -> int | None:
         return self._info().size
 
     def children(self) -> list["Location"]:
-        found = self._filesystem.get_file_info(fs.FileSelector(self._path, allow_not_found=True))
-        return [self / name for name in sorted(info.base_name for info in found)]
+        # Arrow's listing of GCS leaves out folders that have no marker object, so all that lies below is listed.
+        selector = fs.FileSelector(self._path, allow_not_found=True, recursive=self._filesystem.type_name == "gcs")
+        found = self._ask(partial(self._filesystem.get_file_info, selector))
+        names = {info.path.removeprefix(self._path).lstrip("/").partition("/")[0] for info in found}
+        return [self / name for name in sorted(names)]
 
     def open(self) -> pa.NativeFile:
-        return self._filesystem.open_input_file(self._path)
+        if self.is_local:
+            return self._filesystem.open_input_file(self._path)
+        return transfer.open_object(self._filesystem, self._path)
 
     def read(self) -> bytes:
+        if not self.is_local:
+            return patiently(partial(transfer.download_whole, self._filesystem, self._path))
         with self.open() as file:
             return file.read()
+
+    def blocks(self) -> Iterator[bytes]:
+        """Gives the file's bytes in order, with one request to an object store for each block."""
+        size = transfer.UPLOAD_BLOCK_BYTES if self.is_local else transfer.DOWNLOAD_BLOCK_BYTES
+        with self.open() as file:
+            while block := file.read(size):
+                yield block
 
     @contextmanager
     def create(self) -> Iterator[pa.NativeFile]:
         """A stream to write to. No part of a file is left after an error, nor on a local disk after a power cut."""
         if not self.is_local:
-            with self._filesystem.open_output_stream(self._path, compression=None) as stream:
-                try:
-                    yield stream
-                except BaseException:  # an upload cannot be called off, so what there is of it is removed
-                    with suppress(OSError):
-                        stream.close()
-                        self.remove()
-                    raise
+            # The bytes wait in a file without a name, so that the upload can be repeated and a kill leaves nothing.
+            with tempfile.TemporaryFile() as spool:
+                yield pa.PythonFile(spool, "w")
+                self.write_blocks(partial(transfer.blocks_of, spool, 0, spool.tell()))
             return
         self.local_path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.local_path.with_name(f".{self.name}.{uuid.uuid4().hex}.partial")
+        unfinished = self.local_path.with_name(f".{self.name}.{uuid.uuid4().hex}.partial")
         try:
-            with pa.OSFile(str(partial), "wb") as stream:
+            with pa.OSFile(str(unfinished), "wb") as stream:
                 yield stream
                 os.fsync(stream.fileno())
-            partial.replace(self.local_path)
+            unfinished.replace(self.local_path)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
 
     def write(self, content: str | bytes | pa.Buffer) -> None:
+        content = content.encode() if isinstance(content, str) else content
+        if self.is_local:
+            self.write_blocks(lambda: [content])
+        else:
+            patiently(partial(transfer.upload_whole, self._filesystem, self._path, content))
+
+    def write_blocks(self, blocks: transfer.Blocks) -> None:
+        if not self.is_local:
+            patiently(partial(transfer.upload, self._filesystem, self._path, blocks))
+            return
         with self.create() as stream:
-            stream.write(content.encode() if isinstance(content, str) else content)
+            for block in blocks():
+                stream.write(block)
 
     def copy_from(self, source: "Location") -> None:
-        with source.open() as origin, self.create() as stream:
-            stream.upload(origin, buffer_size=2**22)
+        self.write_blocks(source.blocks)
 
     def remove(self) -> None:
+        """Removes a file, or a folder with all that it holds. What is not there is no error."""
+        self._ask(self._remove)
+
+    def _remove(self) -> None:
+        kind = self._filesystem.get_file_info(self._path).type
         with suppress(FileNotFoundError):
-            (self._filesystem.delete_file if self.is_file() else self._filesystem.delete_dir)(self._path)
+            if kind == fs.FileType.Directory:
+                self._filesystem.delete_dir(self._path)
+            elif kind != fs.FileType.NotFound:
+                self._filesystem.delete_file(self._path)
+
+    def _ask(self, request: Callable[[], Result]) -> Result:
+        return request() if self.is_local else patiently(request)
 
     @property
     def _filesystem(self) -> fs.FileSystem:
@@ -138,4 +180,4 @@ class Location:
         return "/".join((_filesystem_of(self.root)[1].rstrip("/"), *self.parts))
 
     def _info(self) -> fs.FileInfo:
-        return self._filesystem.get_file_info(self._path)
+        return self._ask(partial(self._filesystem.get_file_info, self._path))

@@ -1,29 +1,63 @@
-"""Waiting out storage that is briefly away."""
+"""Waiting out storage that is briefly away, and not waiting for what cannot get better."""
 
+import errno
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from orchestrator.spec.errors import RunError
+from orchestrator.spec.errors import JobError, RunError
 
 Result = TypeVar("Result")
 
 PAUSES = (0.5, 1, 2, 4, 8)
 
+_INCURABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG}
+# Arrow gives these no errno, so only the client's name for the error tells them from an outage.
+_REFUSED_BY_A_STORE = re.compile(
+    r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|MISSING_AUTHENTICATION_TOKEN)"
+    r"|google::cloud::Status\((PERMISSION_DENIED|UNAUTHENTICATED)"
+)
+_NO_BUCKET = "AWS Error NO_SUCH_BUCKET"
+
+
+class StorageAwayError(OSError):
+    """Every try has failed. Callers further out do not try again, so that waits do not multiply."""
+
 
 def patiently(action: Callable[[], Result]) -> Result:
-    for pause in PAUSES:
+    """Tries again after each of `PAUSES`. A refused permission or a missing file is raised at once."""
+    pauses = iter(PAUSES)
+    while True:
         try:
             return action()
-        except OSError:
-            time.sleep(pause)
-    return action()
+        except StorageAwayError:
+            raise
+        except OSError as error:
+            if error.errno in _INCURABLE:
+                raise
+            if _REFUSED_BY_A_STORE.search(str(error)):
+                raise PermissionError(errno.EACCES, describe(error)) from error
+            if _NO_BUCKET in str(error):
+                raise FileNotFoundError(errno.ENOENT, describe(error)) from error
+            if (pause := next(pauses, None)) is None:
+                raise StorageAwayError(error.errno, describe(error), error.filename) from error
+        time.sleep(pause)
 
 
 def describe(error: OSError) -> str:
-    """The cause, without pyarrow's preamble."""
-    return (error.strerror or str(error)).rpartition("Detail: ")[2]
+    """Returns the cause in one line, without pyarrow's wrapping."""
+    text = error.strerror or str(error)
+    if from_google := re.search(r"google::cloud::Status\((.*?)(,? error_info=|\)\. Detail: |\)$)", text, re.DOTALL):
+        return " ".join(from_google[1].split())
+    return text.rpartition("Detail: ")[2].rstrip(". ")
+
+
+def remedy_for(error: OSError) -> str:
+    if isinstance(error, PermissionError):
+        return "Check your credentials, and that they may list, read, write and delete there"
+    return "Free some space or restore access"
 
 
 @contextmanager
@@ -31,7 +65,8 @@ def explaining_storage(place: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(
-            f"cannot use {error.filename or place}: {describe(error)}. Free some space or restore access, then run "
-            "the same command again; a run resumes from its last complete checkpoint."
+        kind = JobError if isinstance(error, PermissionError) else RunError
+        raise kind(
+            f"cannot use {error.filename or str(place).partition('?')[0]}: {describe(error)}. {remedy_for(error)}, "
+            "then run the same command again; a run resumes from its last complete checkpoint."
         ) from error
