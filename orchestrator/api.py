@@ -45,7 +45,7 @@ def _keeping_secrets(verb: Callable[Arguments, Result]) -> Callable[Arguments, R
         secrets = Secrets(_variables_of(subject))
         with secrets.hidden_in_errors(), secrets.hidden_in_output():
             if isinstance(subject, Job):
-                refuse_secret_values(repr(subject))
+                refuse_secret_values(repr(subject) + "".join(code.text for code in subject.imports))
             return secrets.hidden_in_fields(verb(*args, **kwargs))
 
     return guarded
@@ -297,7 +297,7 @@ def predict(
         data: A file, a DataFrame or any other source, with the columns that the run's templates read.
         prompt: In place of `data`, a text or a chat (a list of messages with `role` and `content`), or a list of those.
         to: A `.csv`, `.tsv` or `.jsonl` file to write the result to.
-        max_new_tokens: The longest answer. Default: 256.
+        max_new_tokens: The longest answer. Default: as long as the longest training example, and at least 256.
     """
     from orchestrator.runtime.use.predict import predict, prompts_in
 

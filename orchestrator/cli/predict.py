@@ -10,9 +10,9 @@ from orchestrator.storage.tables import rows_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     add_data_arguments(parser)
-    parser.add_argument("--prompt", action="append", metavar="TEXT", help="in place of --data; may be repeated")
+    parser.add_argument("--prompt", action="append", metavar="TEXT", help="a text or a JSON chat; may be repeated")
     parser.add_argument("--to", metavar="FILE", help="write the rows and their predictions as .csv, .tsv or .jsonl")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="the longest answer; default: 256")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: the longest example, or 256")
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from orchestrator.data.examples import Example, Examples
-from orchestrator.engine.generation import MOST_NEW_TOKENS, written
+from orchestrator.engine.generation import room_for_answers, written
 from orchestrator.engine.step import Learner
 from orchestrator.models.network import Network
 from orchestrator.spec.errors import JobError
@@ -131,7 +131,7 @@ class Examiner:
         self.emit(Phase(title="Writing sample answers"))
         pairs = [self.learner.task.prompt_and_answer(examples[index]) for index in range(min(count, len(examples)))]
         prompts = {index: prompt for index, (prompt, _) in enumerate(pairs)}
-        new_tokens = min(MOST_NEW_TOKENS, 2 * max(len(answer) for _, answer in pairs))
+        new_tokens = room_for_answers(max(len(answer) for _, answer in pairs))
         own = dict(written(self.learner, examples, prompts, new_tokens, self.stops))
         answers = {index: tokens for share in self.learner.ranks.gather_objects(own) for index, tokens in share.items()}
         samples = [

@@ -14,7 +14,12 @@ from orchestrator.models.network import Network
 from orchestrator.tasks.base import Batch, padded_inputs
 from orchestrator.tasks.encoders.limits import Limits
 
-MOST_NEW_TOKENS = 256
+USUAL_NEW_TOKENS = 256
+
+
+def room_for_answers(longest_expected: int) -> int:
+    """The most tokens that an evaluation lets the model write. A right answer is never cut."""
+    return max(longest_expected, min(USUAL_NEW_TOKENS, 2 * longest_expected))
 
 
 def written(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.data.batches import hard_micro_batches
 from orchestrator.data.examples import Sizes
-from orchestrator.engine.generation import MOST_NEW_TOKENS
+from orchestrator.engine.generation import room_for_answers
 from orchestrator.planner import overhead
 from orchestrator.planner.allocator import cached_bytes
 from orchestrator.planner.sharding import sharding_of
@@ -151,7 +151,7 @@ class Forecaster:
         if (count := self._job.output.eval_generate) and self._eval_sizes and not self._job.task.has_labels:
             first = self._eval_sizes[0]
             asked = Sizes(first.length[:count], first.target_length[:count], first.weight[:count], first.sequences)
-            new = min(MOST_NEW_TOKENS, 2 * int(asked.weight.max()))
+            new = room_for_answers(int(asked.weight.max()))
             generated = [_answered(shape, new) for shape in hard(count, asked, packing=False)]
         return hard(self._job.train.batch_size, self._sizes), scored, generated
 

@@ -99,15 +99,19 @@ def _keys_of_start(job: Job) -> dict[str, Any]:
 
 
 def _refuse_other_base(job: Job, run: RunFolder) -> None:
-    """A model of another name may be meant, and gets a warning when the adapter is loaded."""
-    earlier, identity, folder = run.job().model, run.identity(), Path(job.model.path)
-    is_local = (folder / "config.json").is_file() and Path(earlier.path).is_absolute()
-    if not (identity and is_local and earlier.init == job.model.init and folder.name == Path(earlier.path).name):
-        return
-    if not is_same_model(job.model, identity):
+    """A folder cannot be compared with a hub id. Of those, loading the adapter warns where the names differ."""
+    earlier, identity, folder = run.job(), run.identity(), Path(job.model.path)
+    if job.model.init == "random" and (earlier.model.init, earlier.train.seed) != ("random", job.train.seed):
+        base = run.model / "base" if earlier.model.init == "random" else earlier.model.path
+        raise JobError(
+            f"adapter.path: these random weights are not those that {run.location} was trained on. Remove model.init, "
+            f"and set model.path to {base}."
+        )
+    both_local = (folder / "config.json").is_file() and Path(earlier.model.path).is_absolute()
+    if identity and both_local and earlier.model.init == job.model.init and not is_same_model(job.model, identity):
         raise JobError(
             f"adapter.path: the model's files at {folder} are not those that {run.location} was trained on. Set "
-            "model.path to the original."
+            "model.path to the original. If another model is meant, name an export of the run in adapter.path."
         )
 
 

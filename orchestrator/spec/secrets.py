@@ -38,8 +38,8 @@ def refuse_secret_values(job_text: str) -> None:
     for name in filter(_NAMED_LIKE_A_SECRET.search, os.environ):
         if len(os.environ[name]) >= _SHORTEST_REFUSED and os.environ[name] in job_text:
             raise JobError(
-                f"the job holds the value of {name}, which would be stored with the run. Take it out, list {name} in "
-                "resources.env, and let your code read it from the environment."
+                f"the job or its code holds the value of {name}, which would be stored with the run. Take it "
+                f"out, list {name} in resources.env, and let your code read it from the environment."
             )
 
 

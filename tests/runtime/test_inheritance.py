@@ -128,6 +128,8 @@ def test_a_start_that_does_not_suit_is_refused(tiny_job, lora, tmp_path):
     namesake = altered_copy(base, tmp_path / base.name, lambda weights: weights["model.norm.weight"].mul_(2))
     with pytest.raises(JobError, match=r"are not those that .* was trained on"):
         first_example(dpo_job(tiny_job, {"adapter.path": lora.path, "model.path": namesake}))
+    with pytest.raises(JobError, match="these random weights are not those"):
+        first_example(dpo_job(tiny_job, {"adapter.path": lora.path, "model.init": "random"}))
     with pytest.raises(JobError, match=r"holds an adapter.*Name it in adapter\.path"):
         first_example(dpo_job(tiny_job, {"model.path": lora.path}))
 

@@ -168,6 +168,22 @@ def test_eval_needs_none_of_the_users_data_or_templates(tiny_job, tiny_rows, tra
         assert orchestrator.evaluate(run, data, **options)["loss"] == pytest.approx(run.summary["eval"]["loss"])
 
 
+def test_a_long_answer_is_not_cut_before_it_is_scored_or_shown(tiny_job, train, capsys):
+    """After five steps the model writes that letter for as long as it is let."""
+    rows, keys = [{"question": "q", "answer": "a" * 300}], {"train.steps": 5, "train.learning_rate": 0.02}
+    run = train(tiny_job({"data.train": rows, "data.eval": rows, "output.eval_generate": 1, **keys}))
+    assert run.summary["eval"]["samples"][0]["answer"].startswith("a" * 300)
+    assert orchestrator.predict(run, prompt="q")["prediction"][0].startswith("a" * 300)
+    assert "1 of 1 answers had not ended after 303 tokens" in capsys.readouterr().err
+
+
+def test_an_adapter_that_peft_would_misread_is_exported_only_merged(tiny_job, train, tmp_path):
+    run = train(tiny_job({"adapter": {"type": "lora", "targets": ["dt_proj"]}, "train.steps": 1}, "mamba"))
+    with pytest.raises(JobError, match=r"Mamba's dt_proj\. Add --merge"):
+        orchestrator.export(run, tmp_path / "out", quiet=True)
+    assert orchestrator.export(run, tmp_path / "out", merge=True, quiet=True)
+
+
 def change_one_small_tensor(folder):
     weights = load_file(folder / "model.safetensors")
     weights["model.layers.1.input_layernorm.weight"] = weights["model.layers.1.input_layernorm.weight"] * 2

@@ -45,9 +45,12 @@ class Feed:
         if isinstance(event, Stepped) and event.step > self._last_step:
             self._last_step = event.step
             self._queue.put(_of_step(dict(event)))
+        elif isinstance(event, Evaluated) and event.moment == "best":  # trackers take no step before their last
+            self._queue.put((self._last_step, _finite("best", dict(event))))
         elif isinstance(event, Evaluated) and event.step >= self._last_step:
             sets = {f"sets/{name}": loss for name, loss in event.sets.items() if len(event.sets) > 1}
-            self._queue.put((event.step, _finite("eval", {**dict(event), **sets, "step": None})))
+            unseen = _finite("eval_without_overlap", dict(event).get("overlap", {}).get("scores_without", {}))
+            self._queue.put((event.step, _finite("eval", {**dict(event), **sets, "step": None}) | unseen))
 
     def finish(self, status: str) -> None:
         self._queue.put(status)

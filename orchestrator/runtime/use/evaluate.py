@@ -10,7 +10,7 @@ from orchestrator.runtime.inputs import Inputs, Manifest
 from orchestrator.runtime.staging import local_set
 from orchestrator.runtime.use.trained import Trained
 from orchestrator.spec.errors import JobError
-from orchestrator.spec.events import Evaluated, Listener
+from orchestrator.spec.events import Evaluated, Listener, Notice
 from orchestrator.spec.job import Job
 from orchestrator.storage.run_folder import Evaluation
 from orchestrator.tasks.encoders import tokenizer_for
@@ -56,6 +56,7 @@ def evaluate(trained: Trained, data: Any, overrides: Mapping[str, Any], emit: Li
     inputs, is_as_trained = Inputs(trained.folder), data is None and job.data == trained.job.data
     if is_as_trained and inputs.manifest:
         rows = _kept_rows(inputs, inputs.manifest)
+        emit(Notice(message="Scoring the evaluation rows as the run kept them. For a file as it is now, give --data."))
     elif job.data.eval_fraction:
         rows = _held_out_rows(trained, job, emit)
     else:

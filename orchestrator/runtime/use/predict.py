@@ -18,7 +18,7 @@ from orchestrator.runtime.encode import Encoding
 from orchestrator.runtime.use.evaluate import job_for
 from orchestrator.runtime.use.trained import Trained
 from orchestrator.spec.errors import DataError, JobError
-from orchestrator.spec.events import Listener, Phase
+from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.spec.job import Job
 from orchestrator.tasks.encoders import supervised_encoder
 from orchestrator.tasks.encoders.prompts import PromptEncoder
@@ -177,19 +177,33 @@ def _written(
     trained: Trained, examples: Examples, encoding: Encoding, max_new_tokens: int | None, emit: Listener
 ) -> list[Cells]:
     from orchestrator.engine.evaluation import evaluating
-    from orchestrator.engine.generation import MOST_NEW_TOKENS, written
+    from orchestrator.engine.generation import USUAL_NEW_TOKENS, written
     from orchestrator.tasks.companions import answer_text, stop_tokens
 
     prompts = {index: examples[index]["input_ids"] for index in range(len(examples))}
     stops = stop_tokens(trained.job, encoding.tokenizer, trained.prompt_form)
 
+    most = max_new_tokens or max(USUAL_NEW_TOKENS, _longest_example(trained))
+
     def write(learner: "Learner") -> list[list[int]]:
         with evaluating(learner.backend.network):
-            answers = written(learner, examples, prompts, max_new_tokens or MOST_NEW_TOKENS, stops)
+            answers = written(learner, examples, prompts, most, stops)
             return _in_order(answers, len(examples), emit)
 
-    texts = [answer_text(encoding.tokenizer, tokens, stops) for tokens in trained.compute(write, emit)]
-    return [{"prediction": text.strip()} for text in texts]
+    answers = trained.compute(write, emit)
+    if (cut := sum(len(tokens) == most for tokens in answers)) and trained.job.task.type != "text":
+        message = f"{cut:,} of {len(answers):,} answers had not ended after {most:,} tokens. Raise --max-new-tokens."
+        emit(Notice(message=message, warning=True))
+    return [{"prediction": answer_text(encoding.tokenizer, tokens, stops).strip()} for tokens in answers]
+
+
+def _longest_example(trained: Trained) -> int:
+    """Gives a length that every trained answer fits into, or 0 for a run that has not stored it or has no answers."""
+    findings = trained.folder.summary().findings
+    if findings is None or trained.job.task.type == "text":
+        return 0
+    longest: int = findings["histogram"][-1]["longest"]
+    return min(longest, findings["max_length"] or longest)
 
 
 def _in_order(answers: Iterable[tuple[int, Answer]], total: int, emit: Listener) -> list[Answer]:

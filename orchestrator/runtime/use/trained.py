@@ -70,7 +70,7 @@ class Trained:
         while True:
             gc.collect()  # an earlier model, or what a failed pass left in cycles
             try:
-                learner = learner or frozen_learner(self.blueprint(emit), self.job, device, rows)
+                learner = learner or frozen_learner(self.blueprint(emit), self.job, device, rows, emit)
                 return work(replace(learner, plan=batches_of(rows)))
             except (RuntimeError, MemoryError) as error:
                 if Failure.of(error, rank=0).cause != Cause.MEMORY:
