@@ -1,6 +1,6 @@
 """Predicted against measured memory, in real runs on the CPU: python -m benchmarks.memory_cpu [WORD ...]
 
-Each case is a whole run in fresh processes (loading, rehearsal, evaluation, a step, a checkpoint, saving), under a cap
+Each case is a whole run in fresh processes (loading, rehearsal, evaluation, steps, a checkpoint, saving), under a cap
 that it does not reach. Only cases whose names hold all the words are run.
 """
 
@@ -37,6 +37,9 @@ _PRELOADED = [
 _LLAMA_HEADS = {"num_attention_heads": 6, "head_dim": 64, "tie_word_embeddings": False}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8, "vocab_size": 4096} | _LLAMA_HEADS,
+    "llama-7": {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 7, "vocab_size": 8192}
+    | _LLAMA_HEADS,
+    "t5-wide": {"d_model": 512, "d_ff": 2048, "d_kv": 64, "num_layers": 2, "vocab_size": 32128, "dropout_rate": 0.1},
     "gpt2": {"n_embd": 320, "n_layer": 6, "n_head": 5, "vocab_size": 16384, "attn_pdrop": 0.1, "resid_pdrop": 0.1},
     "t5": {"d_model": 320, "d_ff": 768, "d_kv": 64, "num_layers": 5, "vocab_size": 4096, "dropout_rate": 0.1},
     "mamba": {"hidden_size": 256, "num_hidden_layers": 6, "vocab_size": 4096, "state_size": 16},
@@ -68,17 +71,42 @@ class Case(NamedTuple):
     offload: str = "none"
     task: str = "sft"
     packing: bool = False
+    prefetch: bool = True
+    keep_gathered: float = 0.0
+
+    @property
+    def steps(self) -> int:
+        """ZeRO-3 prefetches only after two equal passes, and a wide head's buffers grow with each new shape."""
+        return 3 if self.zero == 3 or MODELS[self.model].get("vocab_size", 0) > 8192 else 1
+
+    @property
+    def family(self) -> str:
+        return self.model.partition("-")[0]
 
     @property
     def name(self) -> str:
-        options = [f"recompute {self.recompute:g}"] * bool(self.recompute) + ["offload"] * (self.offload != "none")
-        options += ["packed"] * self.packing
+        used = {
+            f"recompute {self.recompute:g}": self.recompute,
+            "offload": self.offload != "none",
+            "packed": self.packing,
+            "no prefetch": not self.prefetch,
+            f"kept {self.keep_gathered:g}": self.keep_gathered,
+        }
+        options = [option for option, is_used in used.items() if is_used]
         split = f"{self.rows}×{self.accumulation}×{self.workers}"
         job = f"{self.model} {self.method} {self.precision}" + f" {self.task}" * (self.task != "sft")
         return ", ".join([job, f"zero {self.zero}", split, f"{self.length} tokens", *options])
 
 
 CASES = [
+    Case("llama-7", "full", 3, 2, 2, 400, packing=True),
+    Case("llama-7", "lora", 3, 2, 2, 400, recompute=1),
+    Case("t5-wide", "lora", 0, 1, 4, 320, recompute=1),
+    Case("llama", "full", 3, 2, 1, 128, prefetch=False),
+    Case("llama", "full", 3, 2, 1, 128, accumulation=2, keep_gathered=0.5),
+    Case("llama", "lora", 3, 3, 1, 128, recompute=1, keep_gathered=1),
+    Case("gpt2", "full", 3, 2, 1, 128, keep_gathered=0.5),
+    Case("gpt2", "full", 3, 2, 2, 256, keep_gathered=1),
     Case("llama", "full", 0, 1, 2, 256),
     Case("llama", "full", 0, 1, 1, 256, accumulation=2),
     Case("llama", "full", 0, 1, 2, 256, recompute=0.5),
@@ -157,7 +185,8 @@ def measure(case: Case, model: Path, folder: Path, capped: bool = True) -> Resul
     sizes, eval_sizes = Examples(data.train.shards).sizes, Examples(data.evals["eval"].shards).sizes
     offloads = {"offload_optimizer": case.offload, "offload_parameters": case.offload if case.zero == 3 else "none"}
     split = {"micro_batch": case.rows, "micro_batch_tokens": 4 * case.rows * case.length, "packing": case.packing}
-    plan = Plan(workers=case.workers, zero=case.zero, recompute=case.recompute, **split, **offloads)
+    gathering = {"prefetch": case.prefetch and case.zero == 3, "overlap": False, "keep_gathered": case.keep_gathered}
+    plan = Plan(workers=case.workers, zero=case.zero, recompute=case.recompute, **split, **offloads, **gathering)
     plan = plan.model_copy(update={"accumulation": most_micro_batches(job.train.batch_size, sizes, plan)})
     hardware = Hardware(nodes=[describe_node(case.workers, gpus=0)])
     forecaster = Forecaster(job, hardware, sizes, [eval_sizes])
@@ -172,7 +201,7 @@ def measure(case: Case, model: Path, folder: Path, capped: bool = True) -> Resul
 def _job(case: Case, model: Path, folder: Path) -> Job:
     """On rows of uneven length. The byte tokenizer makes one token of each letter."""
     draw, batch = random.Random(0), case.rows * case.accumulation * case.workers
-    lengths = [case.length, *(draw.randint(case.length // 4, case.length) for _ in range(batch - 1))]
+    lengths = [case.length, *(draw.randint(case.length // 4, case.length) for _ in range(case.steps * batch - 1))]
     rows = [{"prompt": "a" * (length // 2), "completion": "b" * (length // 2 - 1)} for length in lengths]
     for number, row in enumerate(rows):
         answers = [row["completion"], "c" * (len(row["completion"]) // 2), "d"]
@@ -185,7 +214,7 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
         imports=[FOCAL_LOSS] * (case.task == "focal"),
         model={"path": str(model)},
         data={name: str(path) for name, path in data.items()},
-        train={"batch_size": batch, "steps": 1, "precision": case.precision},
+        train={"batch_size": batch, "steps": case.steps, "precision": case.precision},
         output={"path": str(folder / "run")},
     )
     return with_labels(job.replace(METHODS[case.method]).with_defaults(), ignore)
@@ -213,7 +242,8 @@ def main() -> None:
             _print_scratch(Path(scratch))
             return
         cases = [case for case in CASES if all(word in case.name for word in arguments.words)]
-        models = {name: save_model(Path(scratch, name), name, **sizes) for name, sizes in MODELS.items()}
+        families = {case.model: case.family for case in cases}
+        models = {name: save_model(Path(scratch, name), family, **MODELS[name]) for name, family in families.items()}
         print("| Case | Predicted, MiB | Measured, MiB | Error |\n|---|--:|--:|--:|")
         errors = []
         for number, case in enumerate(cases):

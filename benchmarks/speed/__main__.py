@@ -82,10 +82,12 @@ def sharded(contest: Contest, rounds: int) -> None:
         return
     keys = {"resources.workers": 2, "plan.zero": 3, "data.eval": None}
     setting = {"rows": contest.job.train.batch_size // 2, "zero_3": True}
-    ours, theirs = (
-        it.tokens_per_second for it in alternating(rounds, lambda: contest.ours(keys), lambda: contest.theirs(setting))
-    )
-    print(f"Two ZeRO-3 workers: {ours:.0f} tokens/s, and Trainer {theirs:.0f}: {ours / theirs:.2f} ×")
+    ours, theirs = alternating(rounds, lambda: contest.ours(keys), lambda: contest.theirs(setting))
+    for trainer, result in (("ours", ours), ("Trainer", theirs)):
+        figures = f"{result.tokens_per_second:.0f} | | {result.peak_bytes / GIB:.2f} | {result.first_step_seconds:.0f}"
+        print(f"| zero3 | {trainer} | {result.setting} | {figures} | |")
+    speed, memory = ours.tokens_per_second / theirs.tokens_per_second, ours.peak_bytes / theirs.peak_bytes
+    print(f"Two ZeRO-3 workers: {speed:.2f} × Trainer's speed, in {memory:.2f} × its memory")
 
 
 def main() -> None:

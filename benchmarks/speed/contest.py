@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.speed.watching import Watched, watch
 from benchmarks.speed.workloads import Workload
-from orchestrator import Run
+from orchestrator import Plan, Run
 from orchestrator.data.batches import real_tokens, step_batch
 from orchestrator.data.examples import Examples
 from orchestrator.models.config import load_config
@@ -51,8 +51,8 @@ class Contest:
         watched = watch([sys.executable, "-m", "orchestrator", "run", str(file), *flags], folder / "metrics.jsonl")
         summary, self.metrics = Run(folder).summary, Run(folder).metrics
         shutil.rmtree(folder)
-        plan, loss = summary["plan"], summary["eval"] and summary["eval"]["loss"]
-        setting = f"≤ {plan['micro_batch_tokens']} tokens" + ", packed" * plan["packing"]
+        plan, loss = Plan(**summary["plan"]), summary["eval"] and summary["eval"]["loss"]
+        setting = f"{plan.describe_methods()}, ≤ {plan.micro_batch_tokens} tokens"
         return self._result(watched, torch.cuda.is_available() and summary["peak_memory_bytes"], loss, setting)
 
     def theirs(self, setting: dict[str, Any], steps: int | None = None) -> Result:

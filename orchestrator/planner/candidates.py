@@ -165,6 +165,9 @@ class Candidates:
         """Only the device's memory is capped, so the host's is not overdrawn."""
         if self.situation.forecaster.subject.untraceable:
             return True
+        phases = self.situation.forecaster.forecast(plan).phases
+        if max(phases["evaluation"].total, phases["saving"].total) > self.memory_limit:
+            return False  # a trial writes no sample answers and saves nothing, so it would not find that out
         device, host = self.situation.demands(plan)
         return device.fill <= REACH and host.fill <= (REACH if self.situation.hardware.kind == "cpu" else 1)
 

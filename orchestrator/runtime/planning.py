@@ -75,7 +75,8 @@ def _with_exact_sizes(job: Job, emit: Listener) -> tuple[Job, list[Sizes] | None
         job = with_labels(job, emit)
         data = local_copy(encode(job, emit))
     except (JobError, DataError) as error:
-        assumption = f"Every example is taken to have {_assumed_length(job):,} tokens (data.max_length)"
+        source = "data.max_length" if job.data.max_length else "a guess; give the real length as data.max_length"
+        assumption = f"Every example is taken to have {_assumed_length(job):,} tokens ({source})"
         emit(Notice(message=f"{assumption}, as the data cannot be encoded here: {error}"))
         return job, None
     return job, [Examples(encoded.shards).sizes for encoded in (data.train, *data.evals.values())]
