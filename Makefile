@@ -6,14 +6,22 @@ QUICKSTART_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TEST_MODELS := $(QUICKSTART_MODEL) google/flan-t5-small openai-community/gpt2 distilbert/distilgpt2
 DOWNLOAD := $(BIN)/python -c 'import sys, huggingface_hub as hub; [hub.snapshot_download(name, \
 	allow_patterns=["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"]) for name in sys.argv[1:]]'
+SITE_OF_TORCH := import importlib.metadata as m; torch = m.distribution("torch"); \
+	assert tuple(map(int, torch.version.split(".")[:2])) >= (2, 10); print(torch.locate_file(""))
 
-.PHONY: install quickstart test-models test test-slow lint check-infra gpu-check bench
+.PHONY: install quickstart test-models test test-slow test-torches lint check-infra gpu-check bench
 
 install: .venv/installed
 
+# A torch that $(PYTHON) already has, as on Colab or in NVIDIA's images, suits that machine: it is kept.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	cp constraints.txt .venv/constraints.txt
+	if site=$$($(PYTHON) -c '$(SITE_OF_TORCH)' 2>/dev/null); then \
+		echo "$$site" > "$$($(BIN)/python -c 'import site; print(*site.getsitepackages()[:1])')/installed-torch.pth"; \
+		sed -i '/^torch==/d' .venv/constraints.txt; \
+	fi
+	$(BIN)/pip install --quiet --constraint .venv/constraints.txt --editable '.[dev]'
 	touch $@
 
 # The job has two workers, so a machine with a single GPU runs it with one.
@@ -31,6 +39,19 @@ test: test-models
 test-slow: test-models
 	$(DOWNLOAD) distilbert/distilbert-base-uncased
 	$(WRAP) $(BIN)/python -m pytest -q -m slow --timeout 3600
+
+# The oldest and the newest torch and Python. It needs micromamba, as conda-forge has them without CUDA's gigabytes.
+.torches/oldest/installed: PACKAGES := python=3.11 pytorch-cpu=2.10
+.torches/oldest/installed: TRITON := triton==3.6.0
+.torches/newest/installed: PACKAGES := python=3.13 pytorch-cpu
+.torches/%/installed: pyproject.toml constraints.txt
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge $(PACKAGES) pip
+	sed '/^torch==/d' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --editable '.[dev]' $(TRITON)
+	touch $@
+
+test-torches: test-models .torches/oldest/installed .torches/newest/installed
+	$(WRAP) $(BIN)/python -m pytest -q -m slow --timeout 3600 tests/end_to_end/test_torch_versions.py
 
 DATA ?= ../shared/data
 bench: test-models

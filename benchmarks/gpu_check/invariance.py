@@ -18,6 +18,8 @@ PLANS = (
     {"zero": 0, "packing": False, "micro_batch": 1, "recompute": 1.0},
     {"zero": 1, "offload_optimizer": "cpu"},
     {"zero": 2, "micro_batch": 2},
+    {"zero": 3, "keep_gathered": 0.5},
+    {"zero": 3, "prefetch": False, "overlap": False},
     {"zero": 3, "offload_optimizer": "cpu", "offload_parameters": "cpu"},
 )
 _STEPS = 6

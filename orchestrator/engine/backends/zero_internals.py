@@ -36,7 +36,8 @@ def join_process_group(device: torch.device, timeout: timedelta) -> None:
         os.environ.setdefault("DS_ALLOW_DEPRECATED_FP16", "1")  # else it refuses fp16 on Pascal cards
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), auto_mpi_discovery=False)
     # DeepSpeed reduces gradients on a group of its own, which it would make with the backend's default timeout.
-    if groups._WORLD_GROUP is None:
+    # It also keeps that group for good, though each run in one process has a world of its own.
+    if groups._WORLD_GROUP not in torch.distributed.distributed_c10d._world.pg_map:
         groups._WORLD_GROUP = torch.distributed.new_group(timeout=timeout)
 
 
