@@ -1,16 +1,14 @@
 """A rank's share of a checkpoint: state by parameter name, so that any plan can read what any other wrote."""
 
 import os
-import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import nn
@@ -25,8 +23,12 @@ from orchestrator.spec.events import Listener, Progress, ShareWritten, StateFile
 from orchestrator.storage.checkpoints import Checkpoint, Checkpoints, Manifest, sha256_of
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import describe, patiently
+from orchestrator.storage.transfer import blocks_of
 
 Extents = dict[str, tuple[int, int]]
+
+FILE_BYTES = 10**9
+"""S3 takes no file over 105 GB from Arrow. Small files also cost little to upload again, and verify side by side."""
 
 
 class ShareWriter:
@@ -44,10 +46,10 @@ class ShareWriter:
         started = time.perf_counter()
         self._previous.result()
         folder = self._checkpoints.folder(progress.step)
-        spool = folder.local_path if folder.is_local else Path(tempfile.gettempdir(), f"share-{uuid.uuid4().hex}")
-        files, error = {}, None
+        spool = _LocalSpool(folder) if folder.is_local else _UploadSpool(folder)
+        error = None
         try:
-            files = self._spool(backend, spool)
+            self._spool(backend, spool)
         except OSError as failure:
             error = describe(failure)
         share = ShareWritten(
@@ -58,7 +60,7 @@ class ShareWriter:
             stalled_seconds=time.perf_counter() - started,
             error=error,
         )
-        self._previous = self._background.submit(self._finish, share, files, spool, folder)
+        self._previous = self._background.submit(self._finish, share, spool)
         return self._previous
 
     def checkpoint_of(self, writing: Future[ShareWritten]) -> Checkpoint | None:
@@ -73,38 +75,103 @@ class ShareWriter:
         self._background.shutdown()
         self._previous.result()
 
-    def _spool(self, backend: Backend, spool: Path) -> dict[str, Extents]:
-        spool.mkdir(parents=True, exist_ok=True)
-        files, attempt = {}, uuid.uuid4().hex[:8]  # a worker that outlived its attempt cannot overwrite these
-        for number, group in enumerate(backend.state()):
-            slices = [part for part in group if part.length]
-            name = f"rank-{self._ranks.rank}-part-{number}-{attempt}.safetensors"
-            files[name] = {part.name: (part.start, part.length) for part in slices}
+    def _spool(self, backend: Backend, spool: "_Spool") -> None:
+        attempt = uuid.uuid4().hex[:8]  # a worker that outlived its attempt cannot overwrite these files
+        for number, slices in enumerate(slices for group in backend.state() for slices in _in_files(group)):
             tensors = {f"{p.name}/{kind}": LazyTensor.of(tensor) for p in slices for kind, tensor in p.tensors.items()}
-            with (spool / name).open("wb") as file:
-                file.writelines(safetensors_blocks(tensors))
+            extents = {part.name: (part.start, part.length) for part in slices}
+            spool.add(f"rank-{self._ranks.rank}-part-{number}-{attempt}.safetensors", tensors, extents)
+
+    def _finish(self, share: ShareWritten, spool: "_Spool") -> ShareWritten:
+        with closing(spool):
+            try:
+                share = share if share.error else share.model_copy(update={"files": spool.store()})
+            except OSError as failure:
+                share = share.model_copy(update={"error": describe(failure)})
+        self._emit(share)
+        return share
+
+
+def _in_files(group: list[StateSlice]) -> Iterator[list[StateSlice]]:
+    """Cuts a group into files of at most `FILE_BYTES` of tensors. A file may end inside a parameter."""
+    slices: list[StateSlice] = []
+    room = FILE_BYTES
+    for part in group:
+        element_bytes, done = sum(tensor.itemsize for tensor in part.tensors.values()), 0
+        while done < part.length:
+            if room < element_bytes:
+                yield slices
+                slices, room = [], FILE_BYTES
+            length = min(part.length - done, room // element_bytes)
+            tensors = {kind: tensor[done : done + length] for kind, tensor in part.tensors.items()}
+            slices.append(StateSlice(part.name, part.start + done, tensors))
+            done, room = done + length, room - length * element_bytes
+    if slices:
+        yield slices
+
+
+class _LocalSpool:
+    """On a local or network disk, files are written in their place."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._extents: dict[str, Extents] = {}
+
+    def add(self, name: str, tensors: dict[str, LazyTensor], extents: Extents) -> None:
+        self._folder.local_path.mkdir(parents=True, exist_ok=True)
+        with (self._folder / name).local_path.open("wb") as file:
+            file.writelines(safetensors_blocks(tensors))
+        self._extents[name] = extents
+
+    def store(self) -> list[StateFile]:
+        files = []
+        for name, extents in self._extents.items():
+            file = self._folder / name
+            with file.local_path.open("rb") as written:
+                os.fsync(written.fileno())
+            size = file.local_path.stat().st_size
+            files.append(StateFile(name=name, size=size, sha256=sha256_of(file.blocks()), slices=extents))
         return files
 
-    def _finish(self, share: ShareWritten, files: dict[str, Extents], spool: Path, folder: Location) -> ShareWritten:
-        outcome: dict[str, object]
+    def close(self) -> None:
+        """The driver removes a checkpoint that is not committed."""
+
+
+class _UploadSpool:
+    """Files wait for their upload end to end in a temporary file. It has no name, so even a kill frees its room."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self._waiting: list[tuple[str, range, Extents]] = []
+
+    def add(self, name: str, tensors: dict[str, LazyTensor], extents: Extents) -> None:
         try:
-            outcome = {"files": [_store(spool / name, slices, folder) for name, slices in files.items()]}
-        except OSError as failure:
-            outcome = {"error": describe(failure)}
-        if not folder.is_local:
-            shutil.rmtree(spool, ignore_errors=True)
-        self._emit(written := share.model_copy(update=outcome))
-        return written
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 (it is closed after the upload)
+            start = self._file.tell()
+            self._file.writelines(safetensors_blocks(tensors))
+            self._file.flush()
+        except OSError as error:
+            where = f"in {tempfile.gettempdir()}, where it waits for its upload; TMPDIR sets that folder"
+            raise OSError(error.errno, f"{describe(error)} {where}") from error
+        self._waiting.append((name, range(start, self._file.tell()), extents))
+
+    def store(self) -> list[StateFile]:
+        files = []
+        for name, span, extents in self._waiting:
+            assert self._file
+            blocks = partial(blocks_of, self._file, span.start, span.stop)
+            (self._folder / name).write_blocks(blocks)
+            files.append(StateFile(name=name, size=len(span), sha256=sha256_of(blocks()), slices=extents))
+        return files
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError):  # a full disk refuses the buffer's last bytes again
+                self._file.close()
 
 
-def _store(path: Path, slices: Extents, folder: Location) -> StateFile:
-    spooled = Location(str(path))
-    if folder.is_local:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    else:
-        patiently(partial((folder / path.name).copy_from, spooled))
-    return StateFile(name=path.name, size=path.stat().st_size, sha256=sha256_of(spooled.blocks()), slices=slices)
+_Spool = _LocalSpool | _UploadSpool
 
 
 def restore(backend: Backend, checkpoint: Checkpoint) -> Progress:

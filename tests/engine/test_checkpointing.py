@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from orchestrator.engine import checkpointing
 from orchestrator.spec.events import Stepped
 from tests.support.ranks import assign, checkpoint_of, stored_state, train_all, train_here
 
@@ -72,3 +73,14 @@ def test_ranks_share_the_trained_state_and_store_no_frozen_weight(tiny_job):
             files = [file for file in checkpoint.manifest.files if file.name.startswith(f"rank-{rank}-")]
             held = sum(length for file in files for _, length in file.slices.values())
             assert held == pytest.approx(sum(map(len, weights.values())) / 3, rel=0.02)
+
+
+def test_files_are_cut_inside_parameters_and_read_back_whole(tiny_job, monkeypatch):
+    monkeypatch.setattr(checkpointing, "FILE_BYTES", 10_000)
+    keys = {"data.eval": None, "output.checkpoint_every": 2}
+    first = train_here(assign(tiny_job(keys)))
+    checkpoint = checkpoint_of(first, 2)
+    files = checkpoint.manifest.files
+    assert max(12 * sum(length for _, length in file.slices.values()) for file in files) <= 10_000
+    assert sum("model.embed_tokens.weight" in file.slices for file in files) > 5
+    assert tail(train_here(resumed(tiny_job(keys), checkpoint)), 0) == tail(first, 2)
