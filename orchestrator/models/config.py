@@ -7,17 +7,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils.hub import cached_file
 
 from orchestrator.models.mamba import native
 from orchestrator.spec.errors import JobError, did_you_mean
+from orchestrator.spec.hub import find_file, waits_for_the_hub
 from orchestrator.spec.model import ModelSpec
 
 _NO_MODEL_TYPE = "it names no model_type, and is not Mamba's native config"
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 
+@waits_for_the_hub
 def load_config(spec: ModelSpec) -> PreTrainedConfig:
     with explained("model.path", spec.path):
         config = _stored_config(spec)
@@ -67,6 +75,7 @@ def _vocabulary(spec: str, _changed_at: tuple[int, ...]) -> tuple[int, dict[str,
     return len(tokenizer), {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
 
 
+@waits_for_the_hub
 def pinned_revision(spec: ModelSpec) -> str | None:
     """The commit that a hub model's revision names now."""
     if Path(spec.path).is_absolute():
@@ -74,13 +83,18 @@ def pinned_revision(spec: ModelSpec) -> str | None:
             raise JobError(f"model.revision applies to the hub, and {spec.path} is a folder. Remove it.")
         return None
     with explained("model.path", spec.path):
-        return Path(cached_file(spec.path, "config.json", revision=spec.revision)).parent.name
+        if (config := find_file(spec.path, "config.json", spec.revision)) is None:
+            raise FileNotFoundError("config.json")
+    return config.parent.name
 
 
+@waits_for_the_hub
 def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
     key, path = ("model.tokenizer", spec.tokenizer) if spec.tokenizer else ("model.path", spec.path)
     revision = None if spec.tokenizer else spec.revision
     with explained(key, path):
+        for name in _TOKENIZER_FILES:  # while the hub is away, transformers would load a tokenizer without them
+            find_file(path, name, revision)
         if not spec.tokenizer and _is_native_without_tokenizer(spec):
             raise JobError(
                 f"{path} is a native Mamba checkpoint, which has no tokenizer. Name the one that it was trained "
@@ -98,9 +112,7 @@ def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
 def _is_native_without_tokenizer(spec: ModelSpec) -> bool:
     if not native.is_native(PreTrainedConfig.get_config_dict(spec.path, revision=spec.revision)[0]):
         return False
-    return not cached_file(
-        spec.path, "tokenizer.json", revision=spec.revision, _raise_exceptions_for_missing_entries=False
-    )
+    return not find_file(spec.path, "tokenizer.json", spec.revision)
 
 
 def _override(config: PreTrainedConfig, key: str, value: Any) -> None:
@@ -134,7 +146,9 @@ def _reason(path: str, error: BaseException) -> str:
         return f"{path} comes with Python code of its own. If you trust it, set model.trust_remote_code: true."
     if "instantiate the backend tokenizer" in str(error):
         return f"{path} has no tokenizer files that can be read. Name a tokenizer in model.tokenizer."
-    if isinstance(error, OSError) and not Path(path).is_dir():
+    if isinstance(error, PermissionError):
+        return f"{path} cannot be loaded, as access to {error.filename} is denied. Allow it, or set HF_HOME elsewhere."
+    if isinstance(error, OSError | HFValidationError) and not Path(path).is_dir():
         return (
             f"'{path}' is neither a folder nor a model that can be reached on the Hugging Face hub. "
             "Check the spelling and the network; for a private model, set HF_TOKEN."

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
-from orchestrator.spec.events import Chatter, Listener
+from orchestrator.spec.events import Chatter, Listener, Notice
 
 _LOGGERS = ("ray", "ray.train", "ray.tune", "optuna", "transformers", "huggingface_hub")
 
@@ -30,7 +30,14 @@ def logging_to(emit: Listener) -> Iterator[None]:
         stream.write(record.getMessage())
         return False
 
+    def tell(record: logging.LogRecord) -> bool:
+        emit(Notice(message=record.getMessage(), warning=True))
+        return False
+
     with ExitStack() as stack:
+        waits = logging.getLogger("orchestrator.spec.hub")  # it is called from places that have no listener
+        stack.callback(setattr, waits, "filters", waits.filters)
+        waits.filters = [tell]
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, category, *_, **__: print(f"{category.__name__}: {message}", file=stream)
         for logger in map(logging.getLogger, _LOGGERS):

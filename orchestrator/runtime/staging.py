@@ -22,7 +22,7 @@ from orchestrator.storage.retry import patiently
 
 def stage(job: Job, data: EncodedData) -> None:
     from orchestrator.models.config import load_config, load_tokenizer
-    from orchestrator.models.weight_files import fetch_weight_files
+    from orchestrator.models.weight_files import fetch_weight_files, generation_settings
 
     local_copy(data)
     load_extensions(job.imports)
@@ -32,6 +32,7 @@ def stage(job: Job, data: EncodedData) -> None:
     if job.plan.kernels == "fused" and not find_spec("mamba_ssm"):
         raise JobError(f"plan.kernels is fused, but {socket.gethostname()} has no mamba-ssm. {INSTALL_FUSED}")
     load_tokenizer(job.model)
+    generation_settings(job.model)  # so that saving the model does not depend on the hub
     if job.model.init == "pretrained":
         fetch_weight_files(job.model)
 

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from orchestrator.spec.errors import JobError
+from orchestrator.spec.errors import JobError, RunError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -32,10 +32,12 @@ def adapter_file(path: str, name: str) -> Path | None:
     """In PEFT's folder, in a run's `model/`, or on the hub."""
     if Path(path).is_absolute():
         return next((file for file in (Path(path, name), Path(path, "model", name)) if file.is_file()), None)
-    from huggingface_hub import hf_hub_download
+    from orchestrator.spec.hub import find_file, outlasting_the_hub
 
     try:
-        return Path(hf_hub_download(path, name))
+        return outlasting_the_hub(lambda: find_file(path, name), was_reached=False)
+    except RunError:
+        raise
     except Exception:  # the hub's client has errors of many families
         return None
 

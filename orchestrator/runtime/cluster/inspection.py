@@ -21,6 +21,7 @@ from orchestrator.storage.location import Location
 from orchestrator.storage.retry import describe
 
 _SECONDS_TO_APPEAR = 5  # a network filesystem may show a new file late
+_SECONDS_TO_REACH_THE_HUB = 60
 
 ray.cloudpickle.register_pickle_by_value(software)
 
@@ -112,12 +113,29 @@ def _check_model(model: ModelSpec, node: str) -> None:
             raise JobError(f"{key}: the node {node} does not see {path}. Put it on storage that all nodes share.")
     if Path(model.path).is_absolute():
         return
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download(model.path, "config.json", revision=model.revision)
-    except Exception as error:  # the hub's client has errors of many families
+    if error := _why_hub_is_out_of_reach(model):
         raise JobError(
             f"model.path: the node {node} cannot get {model.path} from the Hugging Face hub ({type(error).__name__}). "
             "Check its network; for a gated or private model, add HF_TOKEN to resources.env."
-        ) from None
+        )
+
+
+def _why_hub_is_out_of_reach(model: ModelSpec) -> Exception | None:
+    """A hub that says it is overloaded has been reached. Staging waits for it, which may take longer than this may."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    from orchestrator.spec import hub
+
+    if isinstance(try_to_load_from_cache(model.path, "config.json", revision=model.revision), str):
+        return None
+    deadline = time.monotonic() + _SECONDS_TO_REACH_THE_HUB
+    while True:
+        try:
+            get_hf_file_metadata(hf_hub_url(model.path, "config.json", revision=model.revision))
+            return None
+        except Exception as error:  # the hub's client has errors of many families
+            if hub.overload_behind(error):
+                return None
+            if not hub.is_connection_lost(error) or time.monotonic() > deadline:
+                return error
+        time.sleep(hub.PAUSE_SECONDS)
