@@ -76,3 +76,6 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - >- # passes the cloud's warning on to Ray, so that a run saves before the machine goes
+    setsid --fork nohup python -m orchestrator.runtime.cluster.spot azure --address=$RAY_HEAD_IP:6379
+    >~/spot.log 2>&1 </dev/null

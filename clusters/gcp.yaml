@@ -11,6 +11,8 @@
 #   gcloud iam service-accounts create orchestrator-worker
 #   gcloud storage buckets add-iam-policy-binding gs://FILL_IN_BUCKET --role roles/storage.objectAdmin \
 #     --member serviceAccount:orchestrator-worker@FILL_IN_PROJECT_ID.iam.gserviceaccount.com
+# By default a bucket keeps what is deleted for 7 days, and would bill up to 672 pruned checkpoints. Turn that off:
+#   gcloud storage buckets update gs://FILL_IN_BUCKET --clear-soft-delete
 # Then: gcloud auth application-default login, and pip install -r clusters/setup/gcp.txt.
 # Ray makes the head's account itself, with compute.admin and storage.objectAdmin over the whole project.
 cluster_name: orchestrator-gcp
@@ -88,3 +90,6 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - >- # passes the cloud's warning on to Ray, so that a run saves before the machine goes
+    setsid --fork nohup python -m orchestrator.runtime.cluster.spot gcp --address=$RAY_HEAD_IP:6379
+    >~/spot.log 2>&1 </dev/null

@@ -1,5 +1,7 @@
 # One job for KubeRay 1.7, on a cluster that is made for it and removed after it. Its data must be on the hub or in a
 # bucket. Replace each FILL_IN_…: the image of infra/Dockerfile, your bucket, and a service account that reaches it.
+# The GPU nodes need NVIDIA's driver 580 or later, and a disk of 300 GiB or more. With less, as with the 20 GiB that an
+# EKS node group has unless its diskSize is set, the workers stay pending.
 #   kubectl create configmap orchestrator-job --from-file=job.yaml=jobs/llama2-7b-sentiment-t4.yaml
 #   kubectl create secret generic orchestrator-env --from-literal=HF_TOKEN="$HF_TOKEN"   # for a gated model
 #   kubectl apply -f infra/kubernetes/rayjob.yaml
@@ -48,10 +50,12 @@ spec:
           spec:
             serviceAccountName: FILL_IN_SERVICE_ACCOUNT
             nodeSelector: {node.kubernetes.io/instance-type: g5.4xlarge}
+            terminationGracePeriodSeconds: 120 # on SIGTERM Ray drains the pod, and a run saves a checkpoint
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: worker
                 image: FILL_IN_IMAGE
+                env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}]
                 envFrom: *secrets
                 resources:
                   # An 11B model takes 45 GB of disk, and a checkpoint of it 132 GB on its way to the bucket.

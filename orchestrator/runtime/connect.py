@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import tempfile
@@ -88,7 +89,8 @@ def _private(dashboard: bool) -> Iterator[Path]:
             path for path in (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir(), "/tmp") if path and len(path) < 24
         )
         scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=parent))
-        stack.enter_context(janitor(str(scratch)))
+        with _children_deaf_to_sigterm():
+            stack.enter_context(janitor(str(scratch)))
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
         stack.enter_context(environment(**_private_environment()))
         AuthenticationTokenLoader.instance().reset_cache()
@@ -98,7 +100,7 @@ def _private(dashboard: bool) -> Iterator[Path]:
         # Without this file in its home, a head asks three clouds' metadata addresses where it is.
         (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         workers = {"env_vars": {"HOME": str(Path.home())}}
-        with environment(HOME=str(scratch)):
+        with environment(HOME=str(scratch)), _children_deaf_to_sigterm():
             ray.init(
                 "local",
                 include_dashboard=dashboard,
@@ -109,6 +111,19 @@ def _private(dashboard: bool) -> Iterator[Path]:
                 **_QUIET,
             )
         yield scratch
+
+
+@contextmanager
+def _children_deaf_to_sigterm() -> Iterator[None]:
+    """systemd, Slurm and `timeout` signal all processes at once. The workers must outlive that, to save a checkpoint.
+
+    A process inherits the blocked signals of the thread that starts it. The janitor ends those that are left.
+    """
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _private_environment() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Where workers run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from orchestrator.engine.assignment import Assignment
@@ -39,8 +40,21 @@ class Host(Protocol):
 
     def supply(self) -> Supply: ...
 
+    def is_losing_machines(self) -> bool:
+        """Whether a machine of the latest attempt has been warned of its end. It is quick."""
+
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
         """What is wrong with each file of a checkpoint."""
 
     def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], bool]) -> Failure | None:
         """Trains in fresh workers, until they finish, stop or fail."""
+
+
+@contextmanager
+def holding_machines(host: Host, workers: int) -> Iterator[None]:
+    """Keeps an autoscaler from ending machines as idle, while they wait for a slow download or verification."""
+    host.ask_for(workers)
+    try:
+        yield
+    finally:
+        host.ask_for(0)

@@ -20,7 +20,7 @@ from orchestrator.runtime.probe import local_hardware
 from orchestrator.runtime.staging import local_copy
 from orchestrator.spec.events import Chatter, Listener, StateFile
 from orchestrator.spec.hardware import Node
-from orchestrator.storage.checkpoints import damage
+from orchestrator.storage.checkpoints import check_here
 from orchestrator.storage.location import Location
 
 
@@ -45,8 +45,11 @@ class InProcess:
     def supply(self) -> Supply:
         return Supply()
 
+    def is_losing_machines(self) -> bool:
+        return False
+
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
-        return (damage(folder, file) for file in files)
+        return check_here(folder, files)
 
     def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], bool]) -> Failure | None:
         gc.collect()  # what a failed attempt left in cycles

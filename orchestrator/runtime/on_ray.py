@@ -1,13 +1,13 @@
 """Workers on Ray: a fresh Ray Train trainer for each attempt. Retrying is left to the supervisor."""
 
 import copy
-import itertools
+import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,28 +18,28 @@ from ray.train.torch import TorchTrainer
 from orchestrator.data.cache import cache_path
 from orchestrator.engine.assignment import Assignment, Order
 from orchestrator.runtime.chatter import logging_to, printing_to
-from orchestrator.runtime.cluster.calls import answers, on_node, start_on
+from orchestrator.runtime.cluster.calls import answers, draining_nodes, on_node, start_on
 from orchestrator.runtime.cluster.demand import Demand
 from orchestrator.runtime.cluster.inspection import Inspection
 from orchestrator.runtime.cluster.nodes import TrainingNodes, live_types
 from orchestrator.runtime.cluster.room import Room
 from orchestrator.runtime.connect import connected
 from orchestrator.runtime.failures import Cause, Failure, root_cause
-from orchestrator.runtime.host import Supply
-from orchestrator.runtime.mailbox import POLL_SECONDS, Mailbox
-from orchestrator.runtime.ray_worker import MeetingByFile, MeetingByTcp, Worker
+from orchestrator.runtime.host import Supply, holding_machines
+from orchestrator.runtime.mailbox import POLL_SECONDS, Mailbox, call_until_answered
+from orchestrator.runtime.ray_worker import MeetingByFile, MeetingByTcp, Placed, Worker
 from orchestrator.runtime.staging import stage
-from orchestrator.spec.errors import JobError, StoppedError
-from orchestrator.spec.events import Chatter, Listener, Phase, StateFile
+from orchestrator.spec.errors import StoppedError, first_words
+from orchestrator.spec.events import Chatter, Event, Listener, Phase, StateFile
 from orchestrator.spec.hardware import Node
 from orchestrator.spec.job import Job
-from orchestrator.spec.paths import joined
 from orchestrator.spec.secrets import values_of
 from orchestrator.spec.units import parse_seconds
-from orchestrator.storage.checkpoints import damage
-from orchestrator.storage.location import Location, filesystem_of
+from orchestrator.storage.checkpoints import check_here
+from orchestrator.storage.location import Location
 
-_TRAINER_FOLDER = ".ray-train"
+_SECONDS_BETWEEN_LOOKS = 1
+_MAY_BE_A_TIMEOUT = (Cause.KILLED, Cause.STUCK, Cause.DISCONNECTED)  # NCCL ends a stuck worker itself
 _SECONDS_TO_END_WORKERS = 120
 # glibc's caches of small blocks keep freed tensors from being used again, which takes up to 60% more RAM.
 _TIDY_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.mxfast=0:glibc.malloc.tcache_count=0"}
@@ -65,6 +65,8 @@ class OnRay:
         self._own_node = ray.get_runtime_context().get_node_id()
         self._staged: set[str] = set()
         self._workers_of_each: int | None = None
+        self._nodes_in_use: set[str] = set()
+        self._is_warned, self._looked_at = False, 0.0
 
     def probe(self) -> list[Node]:
         nodes = self._nodes.probe()
@@ -91,26 +93,36 @@ class OnRay:
     def supply(self) -> Supply:
         return self._demand.supply()
 
+    def is_losing_machines(self) -> bool:
+        """Whether Ray drains a node of the latest attempt's workers, as it does on a spot machine's warning."""
+        if self.can_grow and not self._is_warned and time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
+            self._looked_at, self._is_warned = time.monotonic(), bool(self._nodes_in_use & draining_nodes())
+        return self._is_warned
+
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
-        """Spread over the nodes; a file whose node was lost meanwhile is read here."""
-        others = itertools.cycle(self._nodes.known.keys() - {self._own_node})
-        checked = answers(
-            {file.name: start_on(node, damage, folder, file) for file, node in zip(files, others, strict=False)}
-        )
-        return (checked[file.name] if file.name in checked else damage(folder, file) for file in files)
+        """Spread over the nodes; the files of a node that was lost meanwhile are read here."""
+        nodes = list(self._nodes.known) or [self._own_node]
+        shares = {node: files[number :: len(nodes)] for number, node in enumerate(nodes[: len(files)])}
+        calls = {node: start_on(node, check_here, folder, it) for node, it in shares.items() if node != self._own_node}
+        found = {self._own_node: check_here(folder, shares.get(self._own_node, []))} | answers(calls)
+        for node, share in shares.items():
+            yield from found[node] if node in found else check_here(folder, share)
 
     def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], Order]) -> Failure | None:
+        self._nodes_in_use, self._is_warned = set(), False
         self.stage(assignment, emit)
+        self.ask_for(0)  # the workers need the slots that were held for them
         emit(Phase(title="Starting the workers"))
-        mailbox = Mailbox.options(**on_node(self._own_node)).remote()  # type: ignore[attr-defined]
-        name = uuid.uuid4().hex  # Train resumes a name that it has seen
-        folder = _trainer_folder(assignment, name)
+        mailbox = ray.remote(Mailbox).options(**on_node(self._own_node)).remote()
+        # Train insists on storage, but keeps nothing of ours, and needs it only on this node. In the run's bucket it
+        # would ask for rights that the cluster's roles lack.
+        scratch = tempfile.TemporaryDirectory(prefix="ray-train-", dir=self._scratch, ignore_cleanup_errors=True)
         try:
-            fitting = _in_background(self._trainer(assignment, mailbox, name, folder).fit)
-            reported, silence = _relay(mailbox, fitting, emit, should_stop)
+            fitting = _in_background(self._trainer(assignment, mailbox, scratch.name).fit)
+            reported, silence = self._relay(mailbox, fitting, emit, should_stop)
         except ray.exceptions.OutOfMemoryError:  # Ray kills the newest processes, not the largest
             return Failure(cause=Cause.MEMORY, message="a node ran out of memory")
-        except ray.exceptions.RayActorError:
+        except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
             return Failure(cause=Cause.DISCONNECTED, message="the connection to the workers was lost")
         except StoppedError:
             ray.kill(mailbox)
@@ -119,14 +131,13 @@ class OnRay:
         finally:
             ray.kill(mailbox)  # workers that are still alive end themselves
             self.ask_for(0)
-            with suppress(OSError):
-                Location(folder).remove()
+            scratch.cleanup()
         if (error := fitting.exception()) is None:
             return None
         emit(Chatter(text=str(error)))
-        failure = root_cause([*reported, *_seen_by_ray(error, assignment)])
+        failure = root_cause([*reported, *_seen_by_ray(error)])
         timeout = assignment.job.resources.collective_timeout
-        if failure.cause >= Cause.KILLED and silence >= parse_seconds(timeout):  # NCCL ends a stuck worker itself
+        if failure.cause in _MAY_BE_A_TIMEOUT and silence >= parse_seconds(timeout):
             return Failure(cause=Cause.STUCK, message=f"the workers waited for one another for {timeout}")
         return failure
 
@@ -134,16 +145,39 @@ class OnRay:
         if not (new := self._nodes.known.keys() - self._staged):
             return
         emit(Phase(title="Fetching the model"))
-        calls = {node: start_on(node, stage, assignment.job, assignment.data) for node in new - {self._own_node}}
-        if self._own_node in new:
-            stage(assignment.job, assignment.data)
-        self._staged |= {self._own_node, *answers(calls)}
+        with holding_machines(self, assignment.plan.workers):
+            calls = {node: start_on(node, stage, assignment.job, assignment.data) for node in new - {self._own_node}}
+            if self._own_node in new:
+                stage(assignment.job, assignment.data)
+            self._staged |= {self._own_node, *answers(calls)}
 
-    def _trainer(self, assignment: Assignment, mailbox: Any, name: str, folder: str) -> TorchTrainer:
+    def _relay(
+        self, mailbox: Any, fitting: Future[object], emit: Listener, should_stop: Callable[[], Order]
+    ) -> tuple[list[Failure], float]:
+        """Passes events on until training ends. Gives the workers' failures, and the seconds since they progressed."""
+        failures, heard_at, collected, done = [], time.monotonic(), 0, False
+
+        def collect() -> list[Event]:
+            return ray.get(mailbox.collect.remote(should_stop(), collected))
+
+        while not done:
+            done = bool(wait([fitting], timeout=POLL_SECONDS).done)
+            for event in call_until_answered(collect):
+                collected += 1
+                if isinstance(event, Failure):
+                    failures.append(event)
+                elif isinstance(event, Placed):
+                    self._nodes_in_use.add(event.node)
+                else:
+                    heard_at = heard_at if isinstance(event, Chatter) else time.monotonic()
+                    emit(event)
+        return failures, time.monotonic() - heard_at
+
+    def _trainer(self, assignment: Assignment, mailbox: Any, scratch: str) -> TorchTrainer:
+        name = uuid.uuid4().hex  # Train resumes a name that it has seen
         cpus = self.room.cpus_for_each(assignment.plan.workers)
         meeting_file = self._scratch and self._scratch / name
         timeout = int(parse_seconds(assignment.job.resources.collective_timeout))
-        filesystem, storage_path = filesystem_of(folder)
         worker = Worker(assignment, mailbox, max(1, int(cpus)), meeting_file)
         return TorchTrainer(
             lambda: worker.run(),
@@ -155,19 +189,11 @@ class OnRay:
             ),
             run_config=RunConfig(
                 name=name,
-                storage_filesystem=filesystem,
-                storage_path=storage_path,
+                storage_path=scratch,
                 worker_runtime_env=None if self._nodes.use_gpus else {"env_vars": _TIDY_HEAP},
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
             ),
         )
-
-
-def _trainer_folder(assignment: Assignment, name: str) -> str:
-    """Train checks that every worker sees it. The trials of `tune` leave the run's folder alone."""
-    if assignment.trial:
-        return joined(cache_path(assignment.job), f"{_TRAINER_FOLDER}-{name}")
-    return joined(assignment.job.output.path, _TRAINER_FOLDER)
 
 
 def _in_background(function: Callable[[], object]) -> Future[object]:
@@ -184,30 +210,15 @@ def _in_background(function: Callable[[], object]) -> Future[object]:
     return future
 
 
-def _relay(
-    mailbox: Any, fitting: Future[object], emit: Listener, should_stop: Callable[[], Order]
-) -> tuple[list[Failure], float]:
-    """Passes events on until training ends. Gives the workers' failures, and the seconds since they last progressed."""
-    failures, heard_at, done = [], time.monotonic(), False
-    while not done:
-        done = bool(wait([fitting], timeout=POLL_SECONDS).done)
-        for event in ray.get(mailbox.collect.remote(should_stop())):
-            if isinstance(event, Failure):
-                failures.append(event)
-                continue
-            heard_at = heard_at if isinstance(event, Chatter) else time.monotonic()
-            emit(event)
-    return failures, time.monotonic() - heard_at
-
-
-def _seen_by_ray(error: BaseException, assignment: Assignment) -> Iterable[Failure]:
+def _seen_by_ray(error: BaseException) -> Iterable[Failure]:
     """What workers could not report themselves."""
-    if "Unable to set up cluster storage" in str(error):
-        raise JobError(f"not all nodes see {assignment.job.output.path}. Set output.path to storage that they share.")
+    if isinstance(error, PermissionError):
+        yield Failure.of(error, rank=0)
     if not isinstance(error, WorkerGroupError):
         if "running low on memory" in str(error):
             yield Failure(cause=Cause.MEMORY, message="a node ran out of memory")
-        yield Failure(cause=Cause.DISCONNECTED, message="the workers could not be started or kept running")
+        cause = first_words(getattr(error, "controller_failure", error))
+        yield Failure(cause=Cause.DISCONNECTED, message=f"the workers could not be started or kept running ({cause})")
         return
     yield Failure(cause=Cause.DISCONNECTED, message="the workers were lost")
     for rank, failure in error.worker_failures.items():

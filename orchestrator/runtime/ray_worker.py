@@ -18,8 +18,14 @@ from orchestrator.runtime.failures import Failure
 from orchestrator.runtime.mailbox import Courier
 from orchestrator.runtime.staging import local_copy
 from orchestrator.spec.errors import RunError
-from orchestrator.spec.events import Chatter
+from orchestrator.spec.events import Chatter, Event
 from orchestrator.spec.units import parse_seconds
+
+
+class Placed(Event):
+    """A worker has started on the node with this id."""
+
+    node: str
 
 
 class _NoProcessGroup(Backend):
@@ -52,7 +58,9 @@ class Worker:
     def run(self) -> None:
         context = ray.train.get_context()
         rank = context.get_world_rank()
-        with Courier(self.mailbox, rank) as courier:
+        with Courier(lambda *arguments: ray.get(self.mailbox.post.remote(*arguments)), rank) as courier:
+            courier.capture_output()
+            courier.emit(Placed(node=ray.get_runtime_context().get_node_id()))
             try:
                 self._train(courier, rank, context.get_world_size())
             except Exception as error:

@@ -1,10 +1,9 @@
 """How many workers a run gets: as many as there is room for, within the job's range."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from orchestrator.runtime.host import Host, Supply
+from orchestrator.runtime.host import Host, Supply, holding_machines
 from orchestrator.runtime.stopping import Stopper
 from orchestrator.spec.errors import DoesNotFitError, RunError
 from orchestrator.spec.events import Listener, Phase
@@ -47,7 +46,7 @@ class Staffing:
             nodes, self._room = self._host.probe(), self._workers()
             if nodes and self._room >= self._wanted.min:
                 return Hardware(nodes=nodes), self._room
-            with self._asking():
+            with holding_machines(self._host, self._most):
                 self._wait_a_moment()
                 while self._room < self._wanted.min and time.monotonic() < deadline:
                     self._wait_a_moment()
@@ -66,7 +65,7 @@ class Staffing:
             Phase(title=f"Asking the cluster for {self._most} × {self._resources.accelerator}, for up to {wait}")
         )
         possible_at, deadline = time.monotonic(), time.monotonic() + parse_seconds(wait)
-        with self._asking():
+        with holding_machines(self._host, self._most):
             supply = self._wait_a_moment()
             while self._room < least:
                 possible_at = time.monotonic() if self._most - supply.never >= least else possible_at
@@ -90,14 +89,6 @@ class Staffing:
         news += [f"one failed to start: {supply.failure}"] * bool(supply.failure)
         self._emit(Phase(title=f"Waiting for machines: {'; '.join(news)}"))
         return supply
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        self._host.ask_for(self._most)
-        try:
-            yield
-        finally:
-            self._host.ask_for(0)
 
     def _too_few(self, room: int, outlook: str = "") -> DoesNotFitError:
         accelerator, types = self._resources.accelerator, ", ".join(self._host.gpu_types()) or "none"

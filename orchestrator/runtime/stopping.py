@@ -1,12 +1,16 @@
 """Ctrl-C, SIGTERM and `orchestrator stop`: the first asks for a checkpoint, a second signal ends the run at once."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from orchestrator.spec.errors import StoppedError
 from orchestrator.spec.events import Listener, Notice
+
+_ECHO_SECONDS = 1  # `timeout` sends SIGTERM to the process, and at once to its whole group
 
 
 class Stopper:
@@ -17,6 +21,7 @@ class Stopper:
         """Whether workers hold steps that a checkpoint would save."""
         self._announcement = "Stopping after a checkpoint."
         self._save_failed = self._insists = False
+        self._terminated_at = -math.inf
 
     def request(self) -> None:
         self._requested = True
@@ -59,7 +64,12 @@ class Stopper:
                     stack.callback(signal.signal, number, signal.signal(number, self._on_signal) or signal.SIG_DFL)
             yield
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if number == signal.SIGTERM:
+            is_echo = time.monotonic() - self._terminated_at < _ECHO_SECONDS
+            self._terminated_at = time.monotonic()
+            if is_echo:
+                return
         if self._save_failed and not self._insists:
             self._insists = True
             return

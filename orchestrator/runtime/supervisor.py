@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from orchestrator.data.examples import EncodedData, Examples
 from orchestrator.engine.assignment import Assignment
 from orchestrator.planner.choose import choose_plan
-from orchestrator.runtime.failures import Cause
-from orchestrator.runtime.host import Host
+from orchestrator.runtime.failures import Cause, Failure
+from orchestrator.runtime.host import Host, holding_machines
 from orchestrator.runtime.identity import reference_key
 from orchestrator.runtime.recovery import Patience, Setback
 from orchestrator.runtime.staffing import Staffing
@@ -22,6 +22,8 @@ from orchestrator.spec.plan import Plan
 from orchestrator.storage.checkpoints import Checkpoint, DamagedCheckpointError
 from orchestrator.storage.recorder import Recorder
 from orchestrator.storage.run_folder import Origin, RunFolder
+
+_WARNED = "a machine was warned of its end"
 
 
 @dataclass
@@ -52,9 +54,10 @@ class Supervisor:
         while not self._finished:
             self.stopper.unsaved_work = False
             hardware, workers = self.staffing.gather()
-            planned, checkpoint = self._plan(hardware, workers), self._latest_checkpoint()
-            self._announce(cause, planned, checkpoint.step if checkpoint else 0)
-            cause = self._attempt(planned, checkpoint, hardware)
+            with holding_machines(self.host, workers):  # the attempt takes their slots over
+                planned, checkpoint = self._plan(hardware, workers), self._latest_checkpoint()
+                self._announce(cause, planned, checkpoint.step if checkpoint else 0)
+                cause = self._attempt(planned, checkpoint, hardware)
 
     def _plan(self, hardware: Hardware, workers: int) -> Planned:
         self.emit(Phase(title="Planning"))
@@ -137,7 +140,9 @@ class Supervisor:
                 f"after step {summary.steps} of {summary.total_steps}. The same command resumes from {kept}."
             )
         if failure is None:
-            return "more machines have joined"
+            return _WARNED if self.host.is_losing_machines() else "more machines have joined"
+        if failure.cause in (Cause.KILLED, Cause.DISCONNECTED) and self.host.is_losing_machines():
+            failure = Failure(cause=Cause.DISCONNECTED, message=_WARNED)  # no kill to suspect a lack of memory behind
         if failure.cause == Cause.MEMORY:
             self._out_of_memory(hardware).append(plan)
         self._patience.note(Setback(failure, plan, summary.steps, made_steps=summary.steps > start))
@@ -151,4 +156,6 @@ class Supervisor:
             self.stopper.could_not_save(event.step)
 
     def _should_stop(self, workers: int) -> bool:
-        return self.stopper.is_requested() or (self.stopper.unsaved_work and self.staffing.could_grow(workers))
+        if self.stopper.is_requested() or self.host.is_losing_machines():
+            return True
+        return self.stopper.unsaved_work and self.staffing.could_grow(workers)

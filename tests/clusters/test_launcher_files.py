@@ -5,6 +5,7 @@ from ray.autoscaler._private.util import validate_config
 from ray.scripts.scripts import start
 from ray.util import accelerators
 
+from orchestrator.runtime.cluster import spot
 from tests.clusters.files import LAUNCHERS, ROOT, launcher, provider_keys, written
 
 CLOUDS = [name for name in LAUNCHERS if name != "on-premises"]
@@ -43,7 +44,18 @@ def test_the_dashboard_is_on_loopback_behind_a_token(name):
 def test_workers_join_the_heads_port(name):
     config = launcher(name)
     port = start_options(config["head_start_ray_commands"][-1])["port"]
-    assert start_options(config["worker_start_ray_commands"][-1])["address"] == f"$RAY_HEAD_IP:{port}"
+    assert start_options(config["worker_start_ray_commands"][1])["address"] == f"$RAY_HEAD_IP:{port}"
+
+
+@pytest.mark.parametrize("name", LAUNCHERS)
+def test_spot_workers_and_no_others_watch_for_their_clouds_warning(name):
+    config = launcher(name)
+    is_spot = (
+        "spot" in str([kind.get("node_config") for kind in config.get("available_node_types", {}).values()]).lower()
+    )
+    watch = f"-m {spot.__name__} {config['provider']['type']} --address=$RAY_HEAD_IP:6379 "
+    assert (watch in config["worker_start_ray_commands"][-1]) == is_spot
+    assert not is_spot or config["provider"]["type"] in spot.CLOUDS
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)

@@ -26,20 +26,9 @@ from orchestrator.storage.retry import explaining_storage, patiently
 from orchestrator.storage.run_folder import RunFolder, contents
 from orchestrator.storage.sweep import Record, Sweep, SweepFolder
 from tests.support import gcs, s3
-from tests.support.stores import FAULTS
+from tests.support.stores import FAULTS, Disk
 
 RUN = "team/run"
-
-
-class Disk:
-    def __init__(self, folder):
-        self._folder = folder
-
-    def uri(self, key):
-        return str(self._folder / key)
-
-    def keys(self):
-        return {str(path.relative_to(self._folder)) for path in self._folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(params=["s3", "gcs"])

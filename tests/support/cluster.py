@@ -21,9 +21,9 @@ class Nodes:
         return next(line for line in self._process.stdout if line.startswith("ready ")).split()[1]
 
     def order(self, verb):
-        """`add` or `remove` a node with one CPU."""
+        """`add` or `remove` a node with one CPU. Gives its id."""
         print(verb, file=self._process.stdin, flush=True)
-        self._answer()
+        return self._answer()
 
 
 @contextmanager
@@ -64,10 +64,10 @@ def _serve():
     print("ready", cluster.address, flush=True)
     for number, verb in enumerate(sys.stdin, start=2):
         if verb.strip() == "add":  # Train tells nodes apart by address
-            added.append(cluster.add_node(node_ip_address=f"127.0.0.{number}", **small))
+            added.append(node := cluster.add_node(node_ip_address=f"127.0.0.{number}", **small))
         else:
-            cluster.remove_node(added.pop(), allow_graceful=False)
-        print("ready", cluster.address, flush=True)
+            cluster.remove_node(node := added.pop(), allow_graceful=False)
+        print("ready", node.node_id, flush=True)
 
 
 if __name__ == "__main__":

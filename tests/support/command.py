@@ -18,8 +18,15 @@ def has_only_loopback():
     return [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
+def _beside(job, suffix):
+    """A file next to the run's folder or, if that is in a bucket, next to its data."""
+    if "://" in job.output.path:
+        return Path(f"{job.data.train.path}{suffix}")
+    return Path(f"{job.output.path}{suffix}")
+
+
 def job_file(job):
-    path = Path(f"{job.output.path}.yaml")
+    path = _beside(job, ".yaml")
     path.write_text(dump(job.model_dump(mode="json", exclude_unset=True)))
     return str(path)
 
@@ -55,7 +62,7 @@ class Running:
 
     def __init__(self, job, *arguments, verb="run", prefix=(), env=None):
         self.folder = RunFolder(job.output.path)
-        self._out, self._err = Path(f"{job.output.path}.out"), Path(f"{job.output.path}.err")
+        self._out, self._err = _beside(job, ".out"), _beside(job, ".err")
         command = [*prefix, sys.executable, "-m", "orchestrator", verb, job_file(job), "--json", *arguments]
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = psutil.Popen(

@@ -27,6 +27,19 @@ class _Handler(WSGIRequestHandler):
     disable_nagle_algorithm = True
 
 
+class Disk:
+    """A local folder, with the `uri` and `keys` of a store."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def uri(self, key):
+        return str(self._folder / key)
+
+    def keys(self):
+        return {str(path.relative_to(self._folder)) for path in self._folder.rglob("*") if path.is_file()}
+
+
 class Counts(NamedTuple):
     requests: Counter
     """By method."""

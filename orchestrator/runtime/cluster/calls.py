@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray._private.state import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.spec.errors import OrchestratorError
@@ -16,6 +17,14 @@ _SECONDS_TO_SET_UP = 900  # with resources.pip; Ray gives up at 600
 
 def address_of(node_id: str) -> str:
     return next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == node_id)
+
+
+def draining_nodes() -> set[str]:
+    """Returns the nodes that are about to go, and take no new work.
+
+    `ray.train.get_preemption_info` tells workers of the same list, but seconds later, and through a barrier.
+    """
+    return set(state.get_draining_nodes())
 
 
 def on_node(node_id: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util import accelerators
 
-from orchestrator.runtime.cluster.calls import ANSWER_SECONDS, answers, start_on
+from orchestrator.runtime.cluster.calls import ANSWER_SECONDS, answers, draining_nodes, start_on
 from orchestrator.runtime.cluster.inspection import Inspection
 from orchestrator.runtime.probe import describe_node
 from orchestrator.spec.errors import DoesNotFitError
@@ -23,8 +23,9 @@ class Offer(NamedTuple):
 
 
 def offers() -> dict[str, Offer]:
-    """What each live node says it has, by node id."""
-    resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    """What each live node says it has, by node id. One that is about to go offers nothing."""
+    going = draining_nodes()
+    resources = {it["NodeID"]: it["Resources"] for it in ray.nodes() if it["Alive"] and it["NodeID"] not in going}
     return {
         id_: Offer(
             int(has.get("CPU", 0)),
