@@ -19,6 +19,7 @@ from orchestrator.engine.optimizer import count_step, fresh_progress, learning_r
 from orchestrator.engine.profiling import profiling
 from orchestrator.engine.references import add_references
 from orchestrator.engine.rehearsal import rehearse
+from orchestrator.engine.room import lacks_room, wait_for_room
 from orchestrator.engine.step import Learner, Part
 from orchestrator.spec.errors import RunError
 from orchestrator.spec.events import (
@@ -66,15 +67,15 @@ class Loop:
         self._prepared = lru_cache(maxsize=1)(self._parts_of)
         self._latest: Evaluated | None = None
         self._checkpointed_at = self._may_stop_at = time.monotonic()
+        self._last_share: Future[ShareWritten] | None = None
         self._best_shares: list[Future[ShareWritten]] = []
         """This rank's share of each checkpoint that was the best in its time, oldest first."""
 
     def run(self) -> bool:
         """False if it stopped, on request, before the last step."""
         self._prepare()
-        file = (
-            RunFolder(self._job.output.path).profile_of(self._learner.ranks.rank) if self._assignment.profile else None
-        )
+        folder, started = RunFolder(self._job.output.path), time.monotonic()
+        file = folder.profile_of(self._learner.ranks.rank) if self._assignment.profile else None
         with profiling(file, self._steps - self._progress.step, self._around.emit) as after_step:
             if not self._train(after_step):
                 return False
@@ -83,6 +84,9 @@ class Loop:
         self._evaluate("after", self._progress.step)
         if self._job.train.early_stopping and evaluations_since_best(self._costs):
             self._go_back_to_best()
+        if lacks_room(self._learner, folder.location) and self._has_unsaved_steps():
+            seconds = time.monotonic() - started
+            wait_for_room(self._learner, folder.location, seconds, self._around.stop_requested, self._around.emit)
         return True
 
     def _train(self, after_step: Callable[[], None]) -> bool:
@@ -102,7 +106,7 @@ class Loop:
     def _checkpoint(self, is_best: bool, to_stop: bool) -> bool:
         """Writes a checkpoint, and tells whether to stop. Without the checkpoint a stop would lose steps."""
         started, writer = time.monotonic(), self._around.writer
-        share = writer.write(self._learner.backend, self._progress)
+        share = self._last_share = writer.write(self._learner.backend, self._progress)
         self._checkpointed_at = time.monotonic()
         if is_best:
             self._best_shares.append(share)
@@ -113,6 +117,9 @@ class Loop:
         self._may_stop_at = time.monotonic() + _PAUSE_AFTER_FAILED_STOP * (time.monotonic() - started)
         self._around.emit(StopFailed(step=self._progress.step))
         return False
+
+    def _has_unsaved_steps(self) -> bool:
+        return self._last_share is not None and self._around.writer.checkpoint_of(self._last_share) is None
 
     def _go_back_to_best(self) -> None:
         """Loads the best weights that are in storage, unless the last ones are better than those."""

@@ -79,6 +79,9 @@ class Secrets:
                 raise
             if isinstance(error, OrchestratorError):
                 raise type(error)(self.hidden_in(str(error))) from None
+            if isinstance(error, OSError):  # callers further out explain it as a fault of the storage
+                file = error.filename and self.hidden_in(str(error.filename))
+                raise OSError(error.errno, self.hidden_in(error.strerror or str(error)), file) from None
             raise RuntimeError(self.hidden_in(printed)) from None
 
     @contextmanager

@@ -84,6 +84,15 @@ def test_the_job_of_a_finished_run_is_not_trained_again(stored, train, name):
     assert not any(isinstance(event, Stepped) for event in events)
 
 
+def test_eval_does_not_pass_other_rows_off_as_the_runs_own(stored):
+    (stored / "pairs-eval.jsonl").write_text('{"question": "a", "answer": "b"}\n')
+    with (stored / "tickets.csv").open("a") as tickets:
+        tickets.write("abba,card\n")
+    for name in ("pairs-full", "classifier"):
+        with pytest.raises(orchestrator.JobError, match=r"Restore .*--data"):
+            orchestrator.evaluate(stored / "finished" / name, quiet=True)
+
+
 def resumed(train, job, name):
     run = train(job, (events := []).append)
     assert next(event.step for event in events if isinstance(event, Stepped)) == STOPPED_AFTER + 1

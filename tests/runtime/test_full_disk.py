@@ -83,6 +83,18 @@ def test_a_second_signal_gives_up_if_there_is_still_no_room(job, disk, train):
     assert len(failures) == 2 and failures[1].step < STEPS
 
 
+def test_a_run_that_ends_on_a_full_disk_waits_for_room(job, disk, train):
+    def interfere(event):
+        if isinstance(event, Stepped) and event.step == 2:
+            fill(disk)
+        if isinstance(event, Notice) and "has no room for the model" in event.message:
+            (disk / "ballast").unlink()
+
+    run = train(job.replace({"train.steps": 4}), interfere)
+    assert (run.status, run.checkpoints, len(run.metrics)) == ("finished", [], 4)
+    assert orchestrator.evaluate(run, quiet=True)["loss"] == pytest.approx(run.summary["eval"]["loss"])
+
+
 def leave_a_partial_file(folder):
     folder.mkdir(exist_ok=True)
     (folder / f".model.safetensors.{uuid.uuid4().hex}.partial").write_bytes(b"half")

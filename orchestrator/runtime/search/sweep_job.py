@@ -23,6 +23,7 @@ from orchestrator.spec.secrets import Secrets
 from orchestrator.spec.yaml_text import dump_job
 from orchestrator.storage.lease import Lease
 from orchestrator.storage.log import Log
+from orchestrator.storage.run_folder import remove_partial_files
 from orchestrator.storage.sweep import Record
 
 
@@ -39,6 +40,7 @@ def sweep_job(request: SweepRequest, listener: Listener, follow: Follow) -> None
         data = encode(request.checked[0], emit, on_ray=True)
         _refuse_what_is_never_evaluated(request, data)
         stack.enter_context(Lease(folder.location, emit, stopper.request))
+        remove_partial_files(folder.location)
         stack.enter_context(log.writing())
         record = _record(request, data)
         trials = Trials(request, record, emit)

@@ -1,15 +1,16 @@
 """`eval`: a run's own evaluation, of any of its weights on any data."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.data.examples import EncodedSet, Examples
 from orchestrator.data.repeats import origins_in, overlap
-from orchestrator.runtime.encode import Encoding, Prepared, eval_sources, preflight_keys, prepare
+from orchestrator.runtime.encode import Encoding, Part, Prepared, eval_sources, preflight_keys, prepare
 from orchestrator.runtime.inputs import Inputs, Manifest
 from orchestrator.runtime.staging import local_set
 from orchestrator.runtime.use.trained import Trained
-from orchestrator.spec.errors import JobError
+from orchestrator.spec.errors import DataError, JobError
 from orchestrator.spec.events import Evaluated, Listener, Notice
 from orchestrator.spec.job import Job
 from orchestrator.storage.run_folder import Evaluation
@@ -59,8 +60,10 @@ def evaluate(trained: Trained, data: Any, overrides: Mapping[str, Any], emit: Li
         emit(Notice(message="Scoring the evaluation rows as the run kept them. For a file as it is now, give --data."))
     elif job.data.eval_fraction:
         rows = _held_out_rows(trained, job, emit)
+    elif is_as_trained:
+        rows = _own_rows_of_sources(trained, job, emit)
     else:
-        rows = _rows_of_sources(trained, job, inputs, is_as_trained, emit)
+        rows = _rows_of_sources(trained, job, inputs, emit)
     sets = {name: Examples(local_set(encoded).shards) for name, encoded in rows.sets.items()}
     tokenizer = tokenizer_for(job)
 
@@ -106,21 +109,36 @@ def _held_out_places(prepared: Prepared) -> list[tuple[int, int]]:
     return origins_in(prepared.evals.values(), prepared.cache)[["file", "number"]].tolist()
 
 
-def _rows_of_sources(trained: Trained, job: Job, inputs: Inputs, is_as_trained: bool, emit: Listener) -> Rows:
+def _own_rows_of_sources(trained: Trained, job: Job, emit: Listener) -> Rows:
+    """Reads the run's evaluation data anew, by today's rules or by those of the release that began the run."""
+    for format_1 in (False, True):
+        with suppress(DataError):
+            encoding = Encoding(job, emit, format_1=format_1)
+            sets = {name: encoding.cache.encoded_set(it.entry) for name, it in _parts(trained, job, encoding).items()}
+            if _digests(sets) == trained.identity.eval_data:
+                return Rows(sets, {})
+    raise JobError(
+        f"the evaluation data is gone, or is no longer what {trained.folder.location} was scored on. Restore it, or "
+        "name it with --data to score it as it is now."
+    )
+
+
+def _rows_of_sources(trained: Trained, job: Job, inputs: Inputs, emit: Listener) -> Rows:
     encoding = Encoding(job, emit)
-    parts = {name: encoding.part(source) for name, source in eval_sources(job, encoding.has_template).items()}
+    parts = _parts(trained, job, encoding)
     sets = {name: encoding.cache.encoded_set(part.entry) for name, part in parts.items()}
-    if is_as_trained and _digests(sets) != trained.identity.eval_data:
-        raise JobError(
-            f"the evaluation data is no longer what {trained.folder.location} was scored on. Restore it, or name it "
-            "with --data to score it as it is now."
-        )
     if inputs.manifest is None:
         return Rows(sets, {})
     hashes = inputs.trained_rows()
-    return Rows(
-        sets, {name: overlap(it.entry, it.source, hashes, encoding.cache).examples for name, it in parts.items()}
-    )
+    seen = {name: overlap(part.entry, part.source, hashes, encoding.cache) for name, part in parts.items()}
+    return Rows(sets, {name: rows.examples for name, rows in seen.items()})
+
+
+def _parts(trained: Trained, job: Job, encoding: Encoding) -> dict[str, Part]:
+    parts = {name: encoding.part(source) for name, source in eval_sources(job, encoding.has_template).items()}
+    if trained.prompt_form == "chat" and not encoding.format_1:
+        return {name: encoding.as_chats(part, "the run's examples") for name, part in parts.items()}
+    return parts
 
 
 def _digests(sets: Mapping[str, EncodedSet]) -> dict[str, str]:
