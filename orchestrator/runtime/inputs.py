@@ -42,7 +42,8 @@ class Inputs:
     def keep(self, prepared: Prepared) -> None:
         from orchestrator.models.saving import staged_into
 
-        data, evals, sources = prepared.data, {}, {}
+        data, evals = prepared.data, {}
+        sources: dict[str, str] = {}
         for name, encoded in data.evals.items():
             shards = [f"eval-{encoded.digest[:16]}-{number:05d}.arrow" for number in range(len(encoded.shards))]
             sources |= dict(zip(shards, encoded.shards, strict=True))

@@ -81,7 +81,9 @@ class Evaluation(BaseModel, extra="allow"):
     def after_change(self, old_data: str, new_data: str) -> "Evaluation":
         """Marks it when the run's evaluation data changes, and takes the mark off when its own data comes back."""
         own_data, fields = self.earlier_data or old_data, self.model_dump(exclude={"earlier_data"})
-        return Evaluation(**fields) if own_data == new_data else Evaluation(**fields, **{"earlier_data": own_data})
+        if own_data != new_data:
+            fields["earlier_data"] = own_data
+        return Evaluation(**fields)
 
     def numbers(self) -> dict[str, float]:
         return {name: value for name, value in self if isinstance(value, float)}
