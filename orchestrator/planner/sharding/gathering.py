@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.planner.tracing.timeline import Timeline, Weight
@@ -16,12 +17,22 @@ class _Use(NamedTuple):
     """Those, and the ones that are still there from earlier uses."""
 
 
-class _Request(NamedTuple):
+@dataclass
+class _Request:
     """Weights that are gathered ahead, in one block."""
 
     end: int
     """The number of the first use that it does not serve."""
     elements: int
+    is_copied_out: bool
+    """Weights that share a block are all copied out of it at the first use of any, and it stays until the last."""
+    used: int = 0
+
+    def held(self, gloo_copies: bool) -> int:
+        """Elements, without those of the present use. gloo's copy lasts for as long as the slowest rank is behind."""
+        if not self.used:
+            return self.elements * (2 if gloo_copies else 1)
+        return self.elements - self.used + (self.elements if self.is_copied_out else 0)
 
 
 def gathered_elements(
@@ -29,13 +40,13 @@ def gathered_elements(
 ) -> Iterator[tuple[int, int]]:
     """For each stretch: those held during it, and at its opening. `bucket` is 0 where nothing is prefetched."""
     held = _prefetching(list(_uses(timeline, is_always_whole)), bucket, from_peers, on_gpu)
-    settled = 0
+    during = 0
     for stretch in timeline:
         if stretch.opening in _USES:
-            settled, in_flight, opening = next(held)
-            yield settled + in_flight, opening
+            during, opening = next(held)
+            yield during, opening
         else:
-            yield settled, settled
+            yield during, during
 
 
 def _uses(timeline: Timeline, is_always_whole: Callable[[Weight], bool]) -> Iterator[_Use]:
@@ -55,25 +66,30 @@ def _uses(timeline: Timeline, is_always_whole: Callable[[Weight], bool]) -> Iter
             previous = weights
 
 
-def _prefetching(uses: list[_Use], bucket: int, from_peers: bool, on_gpu: bool) -> Iterator[tuple[int, int, int]]:
-    """For each use: what it holds, gloo's copy of what is in flight, and what waiting for its weights takes."""
+def _prefetching(uses: list[_Use], bucket: int, from_peers: bool, on_gpu: bool) -> Iterator[tuple[int, int]]:
+    """For each use: what is held until the next one, and what is held while it waits for its weights."""
     requests: deque[_Request] = deque()
     ahead = requested = 0
-    copies = from_peers and not on_gpu
+    gloo_copies = from_peers and not on_gpu
+
+    def in_requests() -> int:
+        return sum(request.held(gloo_copies) for request in requests)
+
     for number, use in enumerate(uses):
-        opening = use.present + sum(request.elements for request in requests)
         if number < ahead:
+            waiting = use.present - use.fetched + in_requests()
             requested -= use.fetched
-            if requests[0].elements == use.fetched or not from_peers:
-                opening -= use.fetched  # a weight that came alone is not copied out of its block
+            requests[0].used += use.fetched
+            opening = max(waiting, use.present + in_requests())
             if number + 1 == requests[0].end:
                 requests.popleft()
         else:
-            ahead, opening = number + 1, opening + use.fetched * copies
+            ahead, opening = number + 1, use.present + (use.fetched if gloo_copies else 0)
         start, new = ahead, 0
         while ahead < len(uses) and new < min(bucket, 2 * bucket - use.present - requested):
             new, ahead = new + uses[ahead].fetched, ahead + 1
         if ahead > start:
-            requests.append(_Request(ahead, new))
+            is_shared = new > max(later.fetched for later in uses[start:ahead])
+            requests.append(_Request(ahead, new, is_copied_out=is_shared and from_peers))
             requested += new
-        yield use.present + sum(request.elements for request in requests), new * copies, opening
+        yield use.present + in_requests(), opening
