@@ -94,6 +94,7 @@ class Forecaster:
     def _on_a_gpu(self, sharding: Sharding, phases: dict[str, Usage], passes: list[_Pass]) -> Forecast:
         offloaded, (loading, reading) = sharding.offloaded(), self._loading(sharding)
         phases = {"loading": loading} | phases
+        on_host = max(offloaded.total + overhead.upload(self._job), offloaded.weights + reading)
         least = math.ceil(largest_of(phases.values()).total * (1 + overhead.GPU_ALLOCATOR_SLACK))
         return Forecast(
             phases,
@@ -101,7 +102,7 @@ class Forecaster:
             unbounded_bytes=max([least, *(self._reserved_for(each, sharding) for each in passes)]),
             runtime_bytes=overhead.gpu_runtime(sharding.plan),
             error=overhead.GPU_ERROR,
-            worker_host_bytes=overhead.IDLE_GPU_WORKER + max(offloaded.total, offloaded.weights + reading),
+            worker_host_bytes=overhead.IDLE_GPU_WORKER + on_host,
             offloaded=offloaded,
         )
 
@@ -117,7 +118,8 @@ class Forecaster:
         phases = {name: usage + offloaded for name, usage in phases.items()}
         phases = {"loading": loading + Usage(weights=offloaded.weights)} | phases
         tensors = largest_of(phases.values()).total
-        needed, error = tensors + overhead.cpu_scratch(plan, self.subject.modules), overhead.CPU_ERROR
+        needed = tensors + overhead.cpu_scratch(plan, self.subject.modules) + overhead.upload(self._job)
+        error = overhead.CPU_ERROR
         if not (self._job.resources.device_memory or plan.trades_speed_for_memory):
             passing = tensors - (sharding.resident() + offloaded).total
             needed, error = needed + math.ceil(overhead.HEAP_SLACK * passing), overhead.HEAP_ERROR

@@ -1,7 +1,10 @@
 """The memory that a worker takes beyond its tensors."""
 
+from orchestrator.spec.job import Job
+from orchestrator.spec.paths import is_uri
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.units import GIB, MIB
+from orchestrator.storage.transfer import MOST_BYTES_IN_FLIGHT, UPLOAD_BLOCK_BYTES
 
 GPU_ALLOCATOR_SLACK = 0.12
 """Reserved over allocated memory. Published runs show 12–24%; near its limit, torch gives back what it can."""
@@ -21,11 +24,18 @@ IDLE_GPU_WORKER = 5 * GIB // 2
 IDLE_CPU_WORKER = 3 * GIB // 4
 RAY_ON_A_NODE = GIB
 _GLOO_SEGMENTS = 2 * MIB  # through which it passes a sum around the ring
+_BLOCKS_IN_HAND = 3  # the one that is read, the one before it, and the store's unfinished part
 
 
 def gpu_runtime(plan: Plan) -> int:
     """On the device, and outside torch's allocator."""
     return _GPU_CONTEXT + _GPU_COLLECTIVES * (plan.workers > 1)
+
+
+def upload(job: Job) -> int:
+    """RAM for sending a checkpoint to an object store, which goes on beside training."""
+    is_remote = is_uri(job.output.path) and not job.output.path.startswith("file://")
+    return MOST_BYTES_IN_FLIGHT + _BLOCKS_IN_HAND * UPLOAD_BLOCK_BYTES if is_remote else 0
 
 
 def cpu_scratch(plan: Plan, modules: int) -> int:

@@ -114,7 +114,7 @@ class Location:
 
     def blocks(self) -> Iterator[bytes]:
         """Gives the file's bytes in order, with one request to an object store for each block."""
-        size = transfer.UPLOAD_BLOCK_BYTES if self.is_local else transfer.DOWNLOAD_BLOCK_BYTES
+        size = transfer.LOCAL_BLOCK_BYTES if self.is_local else transfer.DOWNLOAD_BLOCK_BYTES
         with self.open() as file:
             while block := file.read(size):
                 yield block

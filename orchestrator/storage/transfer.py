@@ -18,9 +18,10 @@ from orchestrator.storage.retry import patiently
 Blocks = Callable[[], Iterable[Any]]
 """Gives the bytes of a file from its start, as often as it is called."""
 
+LOCAL_BLOCK_BYTES = MIB // 4  # a checkpoint's checksum is taken beside training, under the worker's memory cap
 UPLOAD_BLOCK_BYTES = 8 * MIB
 DOWNLOAD_BLOCK_BYTES = 32 * MIB
-_MOST_BYTES_IN_FLIGHT = 80 * MIB
+MOST_BYTES_IN_FLIGHT = 80 * MIB
 _READ_AHEAD_BYTES = MIB  # it takes about as long as a request's latency
 
 
@@ -38,7 +39,7 @@ def upload(filesystem: fs.FileSystem, path: str, blocks: Blocks) -> None:
             in_flight = 0
             for block in blocks():
                 in_flight += stream.write(block)
-                if in_flight >= _MOST_BYTES_IN_FLIGHT:
+                if in_flight >= MOST_BYTES_IN_FLIGHT:
                     stream.flush()  # S3's client queues parts without limit, and this waits for them
                     in_flight = 0
         except BaseException:  # Arrow cannot call an upload off, so what there is of it is removed

@@ -14,6 +14,7 @@ from orchestrator.planner.search import Situation
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.units import GIB
 from orchestrator.spec.validity import why_invalid
+from orchestrator.storage.transfer import MOST_BYTES_IN_FLIGHT
 from tests.support.planning import LLAMA_1B, bare_job, cpus, gpus, save_config, sizes_of
 
 SIZES = sizes_of([1024] * 8)
@@ -269,3 +270,11 @@ def test_the_plans_line_gives_limits_as_limits(job_of):
     job, sizes = job_of({"train.batch_size": 16, "plan.micro_batch_tokens": 8192}), sizes_of([1024, 100] * 8)
     line = choose_plan(job, gpus("H100"), 1, sizes).plan.describe()
     assert line.endswith("micro-batches of up to 16 examples and 8,192 tokens, accumulation up to 2")
+
+
+@pytest.mark.parametrize("hardware", [gpus("H100"), cpus()], ids=["gpu", "cpu"])
+def test_a_checkpoint_on_its_way_to_a_bucket_counts_as_ram(job_of, hardware):
+    jobs = [job_of({"output.path": path, "plan.offload_optimizer": "cpu"}) for path in ("run", "s3://bucket/run")]
+    local, remote = (Situation(job, hardware, 1, SIZES) for job in jobs)
+    plan = local.leanest[0]
+    assert remote.demands(plan).host.needed - local.demands(plan).host.needed > MOST_BYTES_IN_FLIGHT
