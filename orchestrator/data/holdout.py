@@ -37,6 +37,17 @@ def held_out_rows(hashes: Sequence[np.ndarray], fraction: float, random: np.rand
     return held
 
 
+def with_every_class_trained(held: list[np.ndarray], hashes: list[np.ndarray], labels: np.ndarray) -> list[np.ndarray]:
+    """Gives back the first row, with its duplicates, of each class that would otherwise not be learned."""
+    is_held, texts = np.concatenate(held), np.concatenate(hashes)
+    classes, first_rows = np.unique(labels, return_index=True)
+    is_untrained = ~np.isin(classes, labels[~is_held])
+    still_held = is_held & ~np.isin(texts, texts[first_rows[is_untrained]])
+    if not still_held.any():
+        return held
+    return np.split(still_held, np.cumsum([len(of_source) for of_source in held])[:-1])
+
+
 def _drawn(shuffled: np.ndarray, count: int, may_take_all: bool) -> list[int]:
     """The first groups of duplicates that have up to `count` rows together or, if each has more, the smallest."""
     groups, firsts, sizes = np.unique(shuffled, return_index=True, return_counts=True)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from orchestrator.data.cache import Cache, Entry, key_of
 from orchestrator.data.encoding import Encoder
-from orchestrator.data.holdout import documents_in, held_out_rows
+from orchestrator.data.holdout import documents_in, held_out_rows, with_every_class_trained
 from orchestrator.data.repeats import origins_in, row_of_each_example
 from orchestrator.data.tally import Tally
 from orchestrator.spec.data import DataSpec
@@ -34,14 +34,14 @@ class _Side(NamedTuple):
 
 
 def mix(
-    entries: Sequence[Entry], spec: DataSpec, encoder: Encoder, cache: Cache, splits_duplicates: bool = False
+    entries: Sequence[Entry], spec: DataSpec, encoder: Encoder, cache: Cache, has_classes: bool, format_1: bool
 ) -> Mixture:
-    """`splits_duplicates` gives the split of runs of format 1, which drew each row or block by itself."""
+    """`format_1` gives the split of runs of that format, which drew each row or block by itself."""
     if len(entries) == 1 and not spec.eval_fraction:
         return Mixture(entries[0], None, [entries[0].examples])
     random = np.random.RandomState(spec.seed or 0)  # unlike Generator's, its numbers stay the same in every release
     weights = [source.weight for source in spec.train_sources if source.weight]
-    settings = ([entry.key for entry in entries], spec.eval_fraction, weights, spec.seed or 0, splits_duplicates)
+    settings = ([entry.key for entry in entries], spec.eval_fraction, weights, spec.seed or 0, format_1)
 
     def stored(role: str, side: _Side) -> Entry:
         key = key_of(role, *settings)
@@ -49,7 +49,7 @@ def mix(
 
     train, evaluation = _whole(entries), None
     if spec.eval_fraction:
-        train, held_out = _split(entries, spec.eval_fraction, random, encoder, cache, splits_duplicates)
+        train, held_out = _split(entries, spec.eval_fraction, random, encoder, cache, has_classes, format_1)
         evaluation = stored("eval", held_out)
     if weights:
         train = train._replace(times=_repeated(train.times, weights, random))
@@ -66,12 +66,13 @@ def _split(
     random: np.random.RandomState,
     encoder: Encoder,
     cache: Cache,
-    splits_duplicates: bool,
+    has_classes: bool,
+    format_1: bool,
 ) -> tuple[_Side, _Side]:
     """Gives the training side and the side that is held out."""
     origins = [origins_in([entry], cache) for entry in entries]
     hashes = [of_entry["hash"] for of_entry in origins]
-    keeps_together = not splits_duplicates and len(np.unique(np.concatenate(hashes))) < sum(map(len, hashes))
+    keeps_together = not format_1 and len(np.unique(np.concatenate(hashes))) < sum(map(len, hashes))
     if encoder.joins_rows and keeps_together:
         held_rows = held_out_rows(hashes, fraction, random)
         train = _joined_anew(entries, origins, [~held for held in held_rows], encoder, cache)
@@ -81,6 +82,9 @@ def _split(
         sizes = [int(numbers[-1]) + 1 for numbers in rows]
         hashes = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
     held = [of_rows[numbers] for of_rows, numbers in zip(held_out_rows(hashes, fraction, random), rows, strict=True)]
+    if has_classes and not format_1:
+        labels = np.concatenate([batch["label"].to_numpy() for entry in entries for batch in cache.batches(entry)])
+        held = with_every_class_trained(held, hashes, labels)
     return _Side(entries, [(~of_entry).astype(np.int32) for of_entry in held]), _Side(entries, held)
 
 

@@ -62,6 +62,11 @@ _WORDS = {
         "with a null among the arguments of a call, which is learned",
         "If a table has padded them, add the column 'tools', whose schemas tell which arguments are real.",
     ),
+    "typed_stop": (
+        "chat",
+        "with the template's stop token in the text of a message",
+        "It is read as that token, and so ends a turn there. Remove it unless that is meant.",
+    ),
     "learned_prompt": ("chat", "with a prompt's turn marked to be learned", "Only the assistant's turns can be."),
     "closing_turns": ("chat", "with messages after the last learned turn", "Those teach nothing and are left out."),
     "opening_turn": ("chat", "opened by the assistant", "That turn has no prompt and is not learned."),
@@ -109,11 +114,13 @@ def notices(source: Source, entry: Entry) -> Iterator[Notice]:
         yield Notice(message=f"{source.short_name}: not read, as they are no data files: {listed(source.passed_over)}.")
     if source.spec.limit and counts["rows"] < source.spec.limit:
         yield Notice(message=f"{source.short_name} has {counts['rows']:,} rows, fewer than its limit.")
-    if counts["unknown_tokens"] > _UNKNOWN_RATE_WORTH_A_WARNING * entry.tokens:
+    if unknown := entry.tally.unknown_tokens:
+        texts = f", such as {listed(entry.tally.unknown_texts)}," if entry.tally.unknown_texts else ""
         yield Notice(
-            message=f"{source.short_name}: {counts['unknown_tokens'] / entry.tokens:.1%} of the tokens are the "
-            "unknown token, so that text is lost to the model. Choose a model whose tokenizer knows these characters.",
-            warning=True,
+            message=f"{source.short_name}: {unknown / entry.tokens:.1%} of the tokens are the unknown token "
+            f"({unknown:,} in all), so that text{texts} is lost to the model. Choose a model whose tokenizer knows "
+            "these characters.",
+            warning=unknown > _UNKNOWN_RATE_WORTH_A_WARNING * entry.tokens,
         )
     # In such scripts a tokenizer that knows them needs well under one token for a character.
     is_other_script = 2 * counts["bytes_past_ascii"] > counts["characters"]

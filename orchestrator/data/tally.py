@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from orchestrator.data.rows import Place
 
 _PLACES_KEPT = 3
+_UNKNOWN_TEXTS_KEPT = 8
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Tally:
     labels: Counter[str] = field(default_factory=Counter)
     label_places: dict[str, Place] = field(default_factory=dict)
     """Where each label first occurs."""
+    unknown_texts: list[str] = field(default_factory=list)
+    """The first few that the tokenizer does not know."""
     unread_columns: Counter[str] = field(default_factory=Counter)
     unread_keys: Counter[str] = field(default_factory=Counter)
     """Keys of messages and of `chat_template_kwargs` that the chat template has no use for."""
@@ -40,6 +43,15 @@ class Tally:
         self.labels[label] += 1
         self.label_places.setdefault(label, place)
 
+    def note_unknown(self, text: str) -> None:
+        if len(self.unknown_texts) < _UNKNOWN_TEXTS_KEPT and text[:20] not in self.unknown_texts:
+            self.unknown_texts.append(text[:20])
+
+    @property
+    def unknown_tokens(self) -> int:
+        """Those that stand for lost text."""
+        return max(self.counts["unknown_tokens"] - self.counts["typed_unknown_tokens"], 0)
+
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.lengths.update(other.lengths)
@@ -47,6 +59,8 @@ class Tally:
         self.labels.update(other.labels)
         self.unread_columns.update(other.unread_columns)
         self.unread_keys.update(other.unread_keys)
+        for text in other.unknown_texts:
+            self.note_unknown(text)
         for label, place in other.label_places.items():
             self.label_places.setdefault(label, place)
         for kind, places in other.places.items():

@@ -53,7 +53,7 @@ def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
         max_length=max_length,
         histogram=_histogram(tally.lengths, max_length),
         duplicates=prepared.duplicates,
-        unknown_token_rate=tally.counts["unknown_tokens"] / sum(part.entry.tokens for part in parts),
+        unknown_token_rate=tally.unknown_tokens / sum(part.entry.tokens for part in parts),
         sources=[
             SourceFindings(
                 **_counts(entry, entry.tally),

@@ -193,7 +193,8 @@ def _prepared(job: Job, listener: Listener, chunk_map: ChunkMap, format_1: bool)
     tally = Tally.sum(part.entry.tally for part in train_parts)
     if tally.counts["chats"] and not tally.counts["bare"]:  # a model that sees only chats is evaluated on chats
         eval_parts = {name: encoding.as_chats(part, "the training rows") for name, part in eval_parts.items()}
-    mixture = mix([part.entry for part in train_parts], job.data, encoding.encoder, cache, splits_duplicates=format_1)
+    entries = [part.entry for part in train_parts]
+    mixture = mix(entries, job.data, encoding.encoder, cache, bool(job.task.labels), format_1)
     if train[0].spec.weight:
         shares = (f"{n:,} from {source.short_name}" for source, n in zip(train, mixture.examples, strict=True))
         emit(Notice(message=f"An epoch has {mixture.train.examples:,} examples: {', '.join(shares)}."))
@@ -203,7 +204,7 @@ def _prepared(job: Job, listener: Listener, chunk_map: ChunkMap, format_1: bool)
             emit(Notice(message=warning, warning=True))
     for warning in warnings_for(job, encoding.tokenizer, encoding.config, tally):
         emit(Notice(message=warning, warning=True))
-    read = origins_in((part.entry for part in train_parts), cache)
+    read = origins_in(entries, cache)
     repeated = duplicates(read, train)
     if repeated.rows:
         emit(Notice(message=f"Training rows that repeat an earlier one: {repeated}."))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import orchestrator
 from orchestrator import DataError
 from orchestrator.data.holdout import held_out_rows
-from tests.data.helpers import encoded, job_for, numbered, written
+from tests.data.helpers import FLAN, SMOL, encoded, job_for, numbered, written
 from tests.support.tiny import byte_tokenizer
 
 
@@ -105,3 +105,21 @@ def test_init_gives_the_model_its_context_and_never_the_label(tiny_model, tmp_pa
     lines = [header, *(row.format(n=number, k=number % 2) for number in range(6))]
     job = orchestrator.init(tiny_model(), written(tmp_path / "a.csv", "\n".join(lines)), to=tmp_path / "job.yaml")
     assert (getattr(job.data, key), job.data.max_length) == (template, None)
+
+
+def test_a_fraction_leaves_every_class_a_row_to_learn_from(tiny_model, tmp_path):
+    rows = [{"text": f"row {number}", "label": number // 2} for number in range(60)]
+    result = encoded(job_for(tiny_model(), tmp_path, rows, "classification", eval=0.6))
+    assert len({example["label"] for example in result.examples()}) == 30
+    assert len(result.examples()) + len(result.examples("eval")) == 60
+
+
+@pytest.mark.parametrize(("model", "typed"), [(SMOL, "<|endoftext|>"), (FLAN, " <unk>")])
+def test_an_unknown_token_that_is_typed_out_is_no_lost_text(tmp_path, model, typed):
+    findings = orchestrator.check(job_for(model, tmp_path, [{"prompt": typed * 3, "completion": " a"}]), quiet=True)
+    assert (findings.unknown_token_rate, findings.notices) == (0, [])
+
+
+def test_text_that_the_tokenizer_does_not_know_is_named_however_little_it_is(tmp_path):
+    rows = [{"prompt": "word " * 400 + "猫 <unk>", "completion": "a"}]
+    assert "(1 in all), so that text, such as '猫', is lost" in encoded(job_for(FLAN, tmp_path, rows)).notices

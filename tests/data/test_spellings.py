@@ -286,3 +286,8 @@ def test_answers_that_are_marked_as_bad_are_refused_unless_a_template_reads_the_
 def test_a_class_that_is_numbered_0_marks_no_bad_answer(job):
     rows = [{"prompt": "a", "completion": f"b{label}", "label": label} for label in range(3)]
     assert encoded(job(rows)).notices == ""
+
+
+def test_a_stop_token_inside_a_message_is_named(job):
+    notices = encoded(job([{"messages": exchange("a", "b<|end|>c")}], chat_template="plain")).notices
+    assert "1 chat with the template's stop token in the text of a message" in notices

@@ -101,6 +101,8 @@ class ChatFormat:
             passages.append(Passage(text, [*(passages.pop().spans if continues else []), (start, len(text))]))
             if count % _TURNS_BETWEEN_LENGTH_CHECKS == 0 and is_overlong(text[:start]):
                 break
+        if passages and any(stop in message["content"] for message in chat.messages for stop in self.frame.stops):
+            remarks.add("typed_stop")
         return Rendered(passages, remarks, self._unread(chat, passages))
 
     def _unread(self, chat: Chat, passages: list[Passage]) -> set[str]:

@@ -30,7 +30,9 @@ class Tokens:
         self.prefix, self.suffix = special_tokens_around(tokenizer)
         # Byte-level tokenizers know every text, and only lend the name to another special token.
         is_lent = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        is_lent = is_lent or getattr(tokenizer.backend_tokenizer.model, "unk_token", "") is None
         self.unknown: int | None = None if is_lent else tokenizer.unk_token_id
+        self._unknown_spelling = tokenizer.unk_token
 
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_padding()
@@ -45,8 +47,8 @@ class Tokens:
         if self._backend.encode_special_tokens != self._splits_special_tokens:  # a pickle forgets it
             self._backend.encode_special_tokens = self._splits_special_tokens
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        if tally:
-            tally.counts["unknown_characters"] += self._unknown_characters(encodings)
+        if tally and self.unknown is not None:
+            self._count_unknown(texts, encodings, tally)
         return encodings
 
     def continuation(self, text: str) -> list[int]:
@@ -58,13 +60,19 @@ class Tokens:
                 return encoding.ids[first:]
         return self.encode([text])[0].ids
 
-    def _unknown_characters(self, encodings: list[Encoding]) -> int:
-        """One unknown token may stand for a whole sentence."""
-        if self.unknown is None:
-            return 0
-        lossy = (encoding for encoding in encodings if self.unknown in encoding.ids)
-        spans = (_offsets(it, n) for it in lossy for n, token in enumerate(it.ids) if token == self.unknown)
-        return sum(end - start for start, end in spans)
+    def _count_unknown(self, texts: list[str], encodings: list[Encoding], tally: Tally) -> None:
+        """One unknown token may stand for a whole sentence. One that is typed out, as a separator is, loses nothing."""
+        for text, encoding in zip(texts, encodings, strict=True):
+            ids = encoding.ids
+            if self.unknown not in ids:
+                continue
+            for start, end in (_offsets(encoding, index) for index, token in enumerate(ids) if token == self.unknown):
+                lost = text[start:end].strip()
+                if lost == self._unknown_spelling:
+                    tally.counts["typed_unknown_tokens"] += 1
+                else:
+                    tally.counts["unknown_characters"] += end - start
+                    tally.note_unknown(lost)
 
     def missing_prefix(self, ids: list[int]) -> list[int]:
         """The tokenizer's start tokens, unless the text has brought them along."""
