@@ -11,7 +11,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _DECLARATION_KEYS = ("functionDeclarations", "function_declarations")
 _MAY_BE_NULL = ("default", "const", "example")
-_START_OF_CALLS = re.compile(r'<tool_call>|\[?\s*\{\s*"')
+_START_OF_CALLS = re.compile(r'<tool_call>|(\[\s*)?\{\s*"')
 _BETWEEN_CALLS = re.compile(r"(\s|</?tool_call>)*")
 
 
@@ -119,11 +119,9 @@ def _with_function(value: Any, kind: str) -> dict[str, Any]:
         wrapped = {"function": value}
     if not isinstance(wrapped["function"], dict) or not isinstance(wrapped["function"].get("name"), str):
         raise RowError(f"the {kind} {shown(value)} has no name. It needs {{'function': {{'name': ...}}}}.")
-    return wrapped if wrapped.get("type") else {"type": "function", "function": wrapped["function"]} | _ids(wrapped)
-
-
-def _ids(call: dict[str, Any]) -> dict[str, Any]:
-    return {"id": call["id"]} if call.get("id") else {}
+    if wrapped.get("type"):
+        return wrapped
+    return {"type": "function", **{key: inner for key, inner in wrapped.items() if key != "type"}}
 
 
 def _has_padding(value: Any) -> bool:

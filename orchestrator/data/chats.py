@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.data.calls import calls_in_text, read_call, read_tools, without_padding
 from orchestrator.data.columns import as_text, is_missing, parsed, truth_of
-from orchestrator.data.parts import as_messages
+from orchestrator.data.parts import as_messages, text_of
 from orchestrator.data.rows import RowError, shown
 
 Message = dict[str, Any]
@@ -23,7 +23,7 @@ _ROLES = {
 _REASONING_KEYS = (REASONING, "thinking", "reasoning", "thought")
 _FLAGS_OF_LEARNING = (
     *("weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight"),
-    *("train", "training", "trainable", "learn", "label"),
+    *("train", "training", "trainable", "learn"),
 )
 _FLAGS_OF_SKIPPING = ("masked",)
 _LOOKS_LIKE_FLAG = re.compile(r"(^|_)(loss|train\w*|learn\w*|mask\w*|weights?|skip\w*|ignore\w*|supervise\w*)(_|$)")
@@ -133,13 +133,15 @@ def _message(turn: Message) -> Message:
         raise RowError(f"it has {what}, but its role is {message['role']}. Move that into the assistant's message.")
     if calls:
         message["tool_calls"] = [read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if reasoning and (text := as_text(reasoning, "reasoning")).strip():
+    if isinstance(reasoning, bool | dict) and reasoning:
+        raise RowError(f"its reasoning is {shown(reasoning)}, not text. Give the text, or remove the key.")
+    if reasoning and (text := text_of(reasoning, "reasoning")).strip():
         inline = inline_reasoning(message["content"])
         if inline and inline.reasoning.strip() in ("", text.strip()):  # some exports have it in both places
             message["content"] = inline.text
         message[REASONING] = text
-    others = turn.keys() - _RESPELT_KEYS - {*_FLAGS_OF_LEARNING, *_FLAGS_OF_SKIPPING}
-    return message | {key: value for key, value in turn.items() if key in others and value is not None}
+    others = {key: value for key, value in turn.items() if key not in _RESPELT_KEYS and value is not None}
+    return message | {key: value for key, value in others.items() if not _is_flag(key, value)}
 
 
 def _one_of(turn: Message, keys: tuple[str, ...], what: str) -> Any:
@@ -158,11 +160,11 @@ def _flag(turn: Message) -> bool | None:
     for key, value in turn.items():
         if key in _RESPELT_KEYS or is_missing(value):
             continue
-        if key in _FLAGS_OF_LEARNING or key in _FLAGS_OF_SKIPPING:
+        if _is_flag(key, value):
             if (truth := truth_of(value)) is None:
                 raise RowError(f"{key} is {shown(value)}. Use weight: 1 to learn a message and 0 to pass over it.")
             flags.add(truth != (key in _FLAGS_OF_SKIPPING))
-        elif _LOOKS_LIKE_FLAG.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()):
+        elif _may_be_flag(key, value):
             raise RowError(
                 f"it has the key {shown(key)}, which seems to say what is learned, and is not read. Use weight: 1 to "
                 "learn a whole message and 0 to pass over it, or rename the key."
@@ -170,6 +172,16 @@ def _flag(turn: Message) -> bool | None:
     if len(flags) > 1:
         raise RowError("one of its keys says that it is learned, and another that it is not. Keep one.")
     return flags.pop() if flags else None
+
+
+def _is_flag(key: str, value: Any) -> bool:
+    """A label may also be a class of the message, which says nothing about learning it."""
+    return key in _FLAGS_OF_LEARNING or key in _FLAGS_OF_SKIPPING or (key == "label" and isinstance(value, bool))
+
+
+def _may_be_flag(key: str, value: Any) -> bool:
+    is_prose = isinstance(value, str) and truth_of(value) is None
+    return not is_prose and bool(_LOOKS_LIKE_FLAG.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()))
 
 
 def _continues(previous: Message, turn: Message) -> bool:

@@ -11,6 +11,7 @@ Part = tuple[Literal["text", "reasoning", "call", "result"], Any]
 _PARTS_WITHOUT_TYPE = {
     *("text", "functionCall", "function_call", "functionResponse", "function_response"),
     *("toolUse", "toolResult", "reasoningContent", "inlineData", "inline_data", "fileData", "file_data", "image"),
+    *("document", "video", "thought", "thoughtSignature", "thought_signature", "videoMetadata"),
 }
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
@@ -26,6 +27,8 @@ def as_messages(turn: Any) -> Iterator[dict[str, Any]]:
     speaker = str(turn.get("role") or turn.get("from")).lower()
     if key == "parts" and isinstance(content, list):
         content = [{"text": part} if isinstance(part, str) else part for part in content]
+    if isinstance(content, dict) and content.get("type") in _TEXT_TYPES:
+        content = [content]
     if not _is_parts(content, is_data=speaker not in ("user", "human", "assistant", "gpt", "model", "system")):
         yield turn
         return
@@ -61,7 +64,7 @@ def _is_parts(content: Any, is_data: bool) -> bool:
         return False
     keys = [{key for key, value in part.items() if value is not None} for part in content]
     if not is_data:
-        return all("type" in of_part or of_part & _PARTS_WITHOUT_TYPE for of_part in keys)
+        return all("type" in of_part or of_part <= _PARTS_WITHOUT_TYPE for of_part in keys)
     known = (*_TEXT_TYPES, "image", "image_url", "tool_result")
     wrapped = ({"functionResponse"}, {"function_response"}, {"toolResult"})
     return bool(content) and all(
@@ -88,7 +91,7 @@ def _part(given: dict[str, Any]) -> Part:
         texts = (as_text(_inside(it, "text") or _inside(it, "json"), "toolResult") for it in result["content"])
         return "result", _result("".join(texts), result.get("toolUseId"), None, result)
     for key in ("text", "refusal", "content", "value"):
-        if isinstance(part.get(key), str) and (key == "text" or kind in _TEXT_TYPES):
+        if isinstance(part.get(key), str) and (kind is None or kind in _TEXT_TYPES):
             return "text", part[key]
     name = kind or next(iter(part), "")
     raise RowError(f"it has a part of type {shown(name)}, and only text can be learned. Remove that part.")

@@ -84,7 +84,7 @@ def _guesses(names: list[str], rows: Sequence[Cells] = ()) -> Iterator[tuple[str
     if question and answer:
         prompt = f"{given}{question.capitalize()}: {{{question}}}\n{answer.capitalize()}:"
         yield "sft", {"prompt": prompt, "completion": f" {{{answer}}}"}
-    if label and (texts := _inputs_of_classifier(filled, label, rows)):
+    if label and (texts := _inputs_of_classifier(names, label, rows)):
         yield "classification", {"text": "\n".join(f"{{{name}}}" for name in texts), "label": label}
     if Layouts("text", {}).can_read(names):
         yield "text", {}
@@ -92,18 +92,22 @@ def _guesses(names: list[str], rows: Sequence[Cells] = ()) -> Iterator[tuple[str
 
 def _inputs_of_classifier(names: list[str], label: str, rows: Sequence[Cells]) -> list[str]:
     """The columns of text, without those that give the label away or only number the rows."""
-    texts = []
+    columns = []
     for name in names:
-        words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
-        is_named_as_label = words & {*_LABELS, "target"} or folded(name).startswith(folded(label))
-        if name == label or is_named_as_label or words & _NUMBERING or set(name) & set("{}"):
-            continue
-        if folded(name) == "text" or not _tells_the_label(name, label, rows):
-            texts.append(name)
+        is_mostly_empty = 2 * sum(is_missing(row.get(name)) for row in rows) > len(rows)
+        if not (name == label or _words(name) & _NUMBERING or set(name) & set("{}") or is_mostly_empty):
+            columns.append(name)
+    unlike_label = [name for name in columns if folded(name) == "text" or not _tells_the_label(name, label, rows)]
+    texts = [name for name in unlike_label if not _words(name) & {*_LABELS, "target", folded(label)}]
+    texts = texts or unlike_label or columns[:1]
     if first_of(texts, "text"):
         return [name for name in texts if folded(name) in ("text", *_CONTEXTS, *_BESIDE_A_TEXT)]
-    prose = [name for name in texts if any(re.search(r"[^\W\d_]", str(row[name])) for row in rows)]
+    prose = [name for name in texts if any(re.search(r"[^\W\d_]", str(row.get(name) or "")) for row in rows)]
     return prose or texts
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
 def _tells_the_label(name: str, label: str, rows: Sequence[Cells]) -> bool:

@@ -166,7 +166,7 @@ class SourceSpec(LayoutKeys):
     delimiter: str | None = None
     """CSV and TSV: the character between cells. Default: comma, semicolon, tab or bar, as in the header."""
     quoted: bool | None = None
-    """CSV and TSV: `false` makes quotation marks ordinary characters."""
+    """CSV and TSV: `false` makes quotation marks ordinary characters; `true` says that none of them is stray."""
     document: Literal["file", "paragraph", "line"] | None = None
     """Plain text: what makes one value of the column `text`. Default: `file` for the `text` task, else `line`."""
 

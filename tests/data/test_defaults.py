@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import orchestrator
 from orchestrator import DataError
 from orchestrator.data.holdout import held_out_rows
-from tests.data.helpers import FLAN, SMOL, encoded, job_for, numbered, written
+from tests.data.helpers import FLAN, GPT2, SMOL, encoded, job_for, numbered, written
 from tests.support.tiny import byte_tokenizer
 
 
@@ -91,6 +91,7 @@ def test_classes_that_look_like_slips_are_named_before_training(tiny_model, tmp_
             "text",
             "{Customer message}",
         ),
+        ("ItemID,Sentiment,SentimentText", "{n},{k},s{n}", "text", "{SentimentText}"),
         ("title,text,author,label", "t{n},s{n},a{n},{k}", "text", "{title}\n{text}"),
         (
             "instruction,context,response,category",
@@ -123,3 +124,16 @@ def test_an_unknown_token_that_is_typed_out_is_no_lost_text(tmp_path, model, typ
 def test_text_that_the_tokenizer_does_not_know_is_named_however_little_it_is(tmp_path):
     rows = [{"prompt": "word " * 400 + "猫 <unk>", "completion": "a"}]
     assert "(1 in all), so that text, such as '猫', is lost" in encoded(job_for(FLAN, tmp_path, rows)).notices
+
+
+def test_a_run_of_format_1_finds_the_examples_that_it_began_with(tmp_path):
+    """Its rows have duplicates on both sides, bad answers and a token across the boundary, which are all mended now."""
+    digest = "a2ec521cd3625ed2176c42a3b0e69f78c1ead9b3c7481cde27682525d6a03c5d"  # as release 146d7ea gives it
+    rows = [
+        {"prompt": f"Is {n % 6} odd? ", "completion": "yes" if n % 2 else "no", "label": n % 3 > 0} for n in range(12)
+    ]
+    job = job_for(GPT2, tmp_path, rows, eval=0.25)
+    resumed = encoded(job, trained_on=digest)
+    assert resumed.data.train.digest == digest and resumed.data.also_trained
+    with pytest.raises(DataError, match="label: false"):
+        encoded(job, trained_on="that of other data")

@@ -151,6 +151,8 @@ def test_a_turn_that_is_marked_as_not_to_be_learned_is_not(flag):
         (ANSWERED | {"mask": 1}, "the key 'mask'"),
         (ANSWERED | {"loss": False, "weight": 1}, "another that it is not"),
         (ANSWERED | {"thinking": "a", "reasoning": "b"}, "reasoning in both"),
+        (ANSWERED | {"thinking": True}, "its reasoning is True"),
+        (ANSWERED | {"content": [{"type": "person", "text": "Ada"}]}, "type 'person'"),
         (ANSWERED | {"value": "No."}, "text in both"),
         (ASKED | {"tool_calls": [CALL]}, "its role is user"),
         (ANSWERED | {"tool_calls": [CALL | {"kwargs": {"a": 1}}]}, "the key 'kwargs'"),
@@ -160,6 +162,12 @@ def test_a_turn_that_is_marked_as_not_to_be_learned_is_not(flag):
 def test_what_cannot_be_placed_is_an_error_that_names_it(turn, message):
     with pytest.raises(DataError, match=f"row 1: message 2 of 'messages': .*{message}"):
         record_of({"messages": [ASKED, turn]})
+
+
+def test_what_only_resembles_a_flag_or_a_part_is_kept_as_it_is():
+    found = [{"text": "Ada", "kind": "person"}]
+    chat = record_of({"messages": [ASKED, {"role": "assistant", "content": found, "label": 0, "learner": "Bo"}]})
+    assert (chat.trained, chat.messages[1]["content"]) == ([1], json.dumps(found))
 
 
 def calling(arguments, properties=None):

@@ -14,6 +14,7 @@ from tests.tasks.encoders.templates import TEMPLATES
 
 CHAT_LOG_JOB = Path(__file__).parents[2] / "jobs" / "gpt2-chat-log.yaml"
 CHATS, TOOL_CALLS = "chat_messages/kto_en_demo.json", "chat_messages/stock_toolcall_training.jsonl"
+PAIRS = "preference_pairs/dpo_en_demo.json"
 
 # File: rows, task, model and the keys of `data`.
 DATA_SETS = {
@@ -34,7 +35,17 @@ OF_OTHER_TASKS = {
 
 def job_on(name, shared, folder):
     _, task, model, data = (DATA_SETS | OF_OTHER_TASKS)[name]
-    return job_for(model, folder, shared / "data" / name, task, **data)
+    return job_for(model, folder, without_labels(shared) if name == CHATS else shared / "data" / name, task, **data)
+
+
+def without_labels(shared):
+    """Half of these chats are marked as bad answers, which sft refuses."""
+    return [{"messages": row["messages"]} for row in json.loads((shared / "data" / CHATS).read_bytes())]
+
+
+def test_chats_that_are_marked_as_bad_are_refused(shared, tmp_path):
+    with pytest.raises(orchestrator.DataError, match="150 of 300 rows with label: false"):
+        encoded(job_for(SMOL, tmp_path, shared / "data" / CHATS))
 
 
 @pytest.mark.parametrize("name", DATA_SETS | OF_OTHER_TASKS)
@@ -42,7 +53,7 @@ def test_check_finds_every_row(shared, tmp_path, name):
     findings = orchestrator.check(job_on(name, shared, tmp_path), quiet=True)
     rows, task, _, _ = (DATA_SETS | OF_OTHER_TASKS)[name]
     assert findings.rows == rows
-    assert task == "text" or findings.examples + findings.dropped == rows
+    assert task == "text" or (findings.examples, findings.truncated) == (rows, 0)
     assert "alpaca" not in name or findings.duplicates == 14
 
 
@@ -72,10 +83,23 @@ def test_trained_tokens_decode_to_exactly_the_assistants_text(shared, name, temp
     assert answers_in(GPT2, supervised(GPT2, records_of(path), text)) == expected
 
 
-def test_the_same_holds_under_a_models_own_template(shared, tmp_path):
-    examples = encoded(job_on(CHATS, shared, tmp_path).replace({"data.max_length": 8192})).examples()
+def test_every_chat_is_whole_under_default_settings(shared, tmp_path):
+    examples = encoded(job_on(CHATS, shared, tmp_path)).examples()
+    chats = [tokenizer_of(SMOL).apply_chat_template(row["messages"]).input_ids for row in without_labels(shared)]
+    assert [example["input_ids"] for example in examples] == [ids[:-1] for ids in chats]  # but for a last line break
     messages = assistant_messages(shared / "data" / CHATS)
     assert answers_in(SMOL, examples) == [message["content"] + "<|im_end|>" for message in messages]
+
+
+def test_every_preference_pair_is_whole_under_default_settings(shared, tmp_path):
+    path, roles = shared / "data" / PAIRS, {"human": "user", "gpt": "assistant", "system": "system"}
+    examples = encoded(job_for(SMOL, tmp_path, path, "dpo")).examples()
+    for row, example in zip(json.loads(path.read_bytes()), examples, strict=True):
+        expected = []
+        for answer in (row["chosen"], row["rejected"]):
+            chat = [{"role": roles[it["from"]], "content": it["value"]} for it in (*row["conversations"], answer)]
+            expected.append(tokenizer_of(SMOL).apply_chat_template(chat, tokenize=False).removesuffix("\n"))
+        assert tokenizer_of(SMOL).decode(example["input_ids"]) == "".join(expected)
 
 
 def test_the_chat_log_keeps_its_emoji(tmp_path):

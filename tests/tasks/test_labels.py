@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 import orchestrator
 from orchestrator import DataError, Job, JobError
+from orchestrator.data.chats import Chat
 from orchestrator.data.layouts import Layouts
 from orchestrator.data.layouts.records import Pair, Preference
 from orchestrator.data.layouts.supervised import exchange
@@ -181,7 +182,7 @@ BAD = exchange("Q", "bad")[1]
     ids=["TRL", "implicit", "repeated prompt", "JSON text", "messages", "ShareGPT", "OpenAI"],
 )
 def test_layouts_of_preferences_give_the_same_chats(cells):
-    assert record("dpo", cells) == (([ASKED, GOOD], [1], None), ([ASKED, BAD], [1], None))
+    assert record("dpo", cells) == (Chat([ASKED, GOOD], [1]), Chat([ASKED, BAD], [1]))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ through the check of `pieces.py`.
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.data.cache import key_of
@@ -18,7 +19,7 @@ from orchestrator.tasks.encoders.chat_reasoning import answer_after, closes_reas
 from orchestrator.tasks.encoders.chat_rendering import OTHER_TEMPLATE, Dialect, Renderer, reasoning_of
 from orchestrator.tasks.encoders.chat_templates import RESERVED_VARIABLES
 from orchestrator.tasks.encoders.chat_tools import has_details, require_tools_placed, require_tools_whole, stand_ins
-from orchestrator.tasks.encoders.pieces import PieceError, Pieces, Slots
+from orchestrator.tasks.encoders.pieces import PieceError, Pieces, Slots, without_marks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _ANCHOR = "Qzanchor7"
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _TURNS_BETWEEN_LENGTH_CHECKS = 16
+_TURNS_IN_A_STRETCH = 16
 _MOST_OUTLINES = 1024
 
 
@@ -101,9 +103,45 @@ class ChatFormat:
             passages.append(Passage(text, [*(passages.pop().spans if continues else []), (start, len(text))]))
             if count % _TURNS_BETWEEN_LENGTH_CHECKS == 0 and is_overlong(text[:start]):
                 break
+            is_long = count == 2 * _TURNS_IN_A_STRETCH and len(chat.trained) > 3 * _TURNS_IN_A_STRETCH
+            if is_long and len(passages) == 1 and (whole := self._in_stretches(pieces, shapes, remarks)):
+                passages = [whole]
+                break
         if passages and any(stop in message["content"] for message in chat.messages for stop in self.frame.stops):
             remarks.add("typed_stop")
         return Rendered(passages, remarks, self._unread(chat, passages))
+
+    def _in_stretches(self, pieces: Pieces, shapes: list[str], remarks: set[str]) -> Passage | None:
+        """A long chat in linear time, for a template that does not rewrite earlier turns. None if it does after all.
+
+        Each stretch of turns is rendered as if it came right after the chat's first answer. Together they must give
+        the very text that the last turn has with all before it.
+        """
+        chat = pieces.chat
+        answers = [turn for turn in chat.trained if turn and "tool_calls" not in chat.messages[turn]]
+        ends = sorted({turn + 1 for turn in (*answers[::_TURNS_IN_A_STRETCH], chat.trained[-1])})
+        head, learned = ends[0], set(chat.trained)
+        texts, spans, length = list[str](), list[tuple[int, int]](), 0
+        with suppress(RowError):
+            for start, end in pairwise([0, *ends]):
+                indices = [*range(min(start, head)), *range(start, end)]
+                trained = [position for position, index in enumerate(indices) if index in learned]
+                if len(trained) > 3 * _TURNS_IN_A_STRETCH:  # calls without an answer, at which a stretch could end
+                    return None
+                stretch = chat._replace(messages=[chat.messages[index] for index in indices], trained=trained)
+                passages, of_stretch, _ = self.rendered(stretch, is_overlong=lambda _: False)
+                known = texts[0] if texts else ""
+                if len(passages) != 1 or not passages[0].text.startswith(known):
+                    return None
+                shift = length - len(known)
+                spans += [(first + shift, last + shift) for first, last in passages[0].spans if last > len(known)]
+                texts.append(passages[0].text[len(known) :])
+                length += len(texts[-1])
+                remarks |= of_stretch
+            last_turn = self._turn(pieces, chat.trained[-1], self._known_outline(pieces, chat.trained[-1], shapes))
+            if "".join(texts) == "".join(last_turn):
+                return Passage("".join(texts), spans)
+        return None
 
     def _unread(self, chat: Chat, passages: list[Passage]) -> set[str]:
         unread = {name for name in chat.options or () if not self._renderer.reads(name)}
@@ -161,7 +199,7 @@ class ChatFormat:
                 return self._outline_in(dialect, pieces, turn)
             except RowError as error:
                 errors.append(error)
-        raise max(errors, key=lambda error: error.placed if isinstance(error, PieceError) else 0)
+        raise max(errors, key=lambda error: error.placed if isinstance(error, PieceError) else -1)
 
     def _outline_in(self, dialect: Dialect, pieces: Pieces, turn: int) -> _Outline:
         chat, messages = pieces.chat, pieces.marked[: turn + 1]
@@ -203,6 +241,10 @@ class ChatFormat:
                 placed=len(messages),
             )
         answer = answer_after(prompt, whole, may_close)
+        if answer is None:  # Gemma 4 closes a turn in the prompt that it goes on with in the whole
+            unclosed = prompt.rstrip().removesuffix(self.frame.stops[0])
+            if unclosed != prompt.rstrip() and whole.startswith(unclosed):
+                answer = whole[len(unclosed) :]
         if answer is None:  # earlier text differs, such as a system message that moves to the last turn
             *earlier, previous, last = messages
             texts = prompt_and_whole([*earlier, previous | {"content": previous["content"] + _ANCHOR}, last])
@@ -211,8 +253,8 @@ class ChatFormat:
                 answer = answer_after(prompt_end, whole_end, may_close)
         if answer is None:
             raise PieceError(
-                f"the chat template prompts for message {len(messages)} with {prompt[-40:]!r} but does not write it "
-                "after that, so the model would be trained on another text than it is asked to continue."
+                f"the chat template prompts for message {len(messages)} with {without_marks(prompt)[-40:]!r} but does "
+                "not write it after that, so the model would be trained on another text than it is asked to continue."
             )
         if is_put_back and (self._renderer.knows_think_tags or opens_reasoning(prompt)):
             answer = with_reasoning(reasoning, prompt, answer)

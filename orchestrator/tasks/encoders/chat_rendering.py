@@ -121,7 +121,17 @@ class Renderer:
             reason = printable(str(error))[:300].rstrip(".")
             if line := getattr(error, "lineno", None):  # its syntax, which no row can mend
                 raise JobError(f"the chat template fails on its line {line}: {reason}. {OTHER_TEMPLATE}") from None
+            if tools and (completed := [_completed(tool) for tool in tools]) != tools:
+                return self.render(messages, completed, options, opening=opening)
             raise RowError(f"the chat template fails: {reason}.") from None
+
+
+def _completed(tool: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI lets a tool leave out its description and its parameters, on which some templates fail."""
+    function = dict(tool["function"])
+    function.setdefault("description", "")
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return tool | {"function": function}
 
 
 def reasoning_of(message: Message) -> str:

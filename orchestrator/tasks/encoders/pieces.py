@@ -61,6 +61,11 @@ def mark(number: int) -> str:
     return f"Qz{number}zQ"
 
 
+def without_marks(text: str) -> str:
+    """For a message to the user that quotes an outline."""
+    return _MARK.sub("...", text)
+
+
 class Pieces:
     """A chat taken apart."""
 
@@ -181,6 +186,7 @@ class Pieces:
     def require_whole(self, turn: int, slots: Slots, text: str) -> None:
         """The second step, for the real text of a prompt or an answer."""
         position, gaps, is_as_outlined = 0, [], True
+        typed_calls = self._typed_calls(slots, text)
         for number, gap in zip(slots.pieces, slots.gaps, strict=False):
             piece, start = self.all[number], position + len(gap)
             if isinstance(piece.value, str) and text.startswith(gap, position) and text.startswith(piece.value, start):
@@ -188,7 +194,8 @@ class Pieces:
                 position = start + len(piece.value)
                 continue
             is_as_outlined = False
-            if self._may_be_dropped(piece, turn) or self._is_in_typed_arguments(piece, text):
+            is_typed = piece.kind == "argument" and (piece.message, piece.call) in typed_calls
+            if is_typed or self._may_be_dropped(piece, turn):
                 continue
             found = [(text.find(spelling, position), len(spelling)) for spelling in _spellings(piece)]
             start, length = min((place for place in found if place[0] >= 0), default=(-1, 0))
@@ -199,11 +206,15 @@ class Pieces:
         if not is_as_outlined or text[position:] != slots.gaps[-1]:
             self._require_once(turn, slots, "\0".join([*gaps, text[position:]]))
 
-    def _is_in_typed_arguments(self, piece: Piece, text: str) -> bool:
-        if piece.kind != "argument":
-            return False
-        arguments = self.chat.messages[piece.message]["tool_calls"][piece.call]["function"]["arguments"]
-        return isinstance(arguments, TypedArguments) and arguments.text in text
+    def _typed_calls(self, slots: Slots, text: str) -> set[tuple[int, int]]:
+        """The calls whose arguments are in the text as they were typed, with whatever escapes and digits."""
+        typed = set()
+        for piece in (self.all[number] for number in slots.pieces):
+            if piece.kind == "call":
+                arguments = self.chat.messages[piece.message]["tool_calls"][piece.call]["function"]["arguments"]
+                if isinstance(arguments, TypedArguments) and arguments.text in text:
+                    typed.add((piece.message, piece.call))
+        return typed
 
     def _require_once(self, turn: int, slots: Slots, rest: str) -> None:
         """`rest` is the text without the pieces that were found in it."""

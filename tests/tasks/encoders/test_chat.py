@@ -25,6 +25,7 @@ TOOL_USE = [
     {"role": "assistant", "content": "Yes."},
 ]
 BARE = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
+LATE = "{{ (messages | length - 1) // 150 }}" + BARE  # rewrites a chat only once it is long
 
 
 def chat_of(*messages, **keys):
@@ -131,3 +132,21 @@ def test_turns_far_past_max_length_are_not_rendered(monkeypatch):
     assert max(lengths) < 100 and tally.counts["truncated"] == 1
     (short,) = supervised(GPT2, [chat_of(*exchange("a", "b") * 31)], "plain", max_length=300)
     assert long[0]["input_ids"] == short["input_ids"]
+
+
+@pytest.mark.parametrize("template", ["plain", LATE], ids=["steady", "changing late"])
+def test_a_long_chat_is_rendered_in_linear_time_unless_the_template_rewrites_it(monkeypatch, template):
+    render, lengths = Renderer.render, []
+
+    def counting(self, messages, *arguments, **options):
+        lengths.append(len(messages))
+        return render(self, messages, *arguments, **options)
+
+    monkeypatch.setattr(Renderer, "render", counting)
+    count = 1000 if template == "plain" else 80
+    messages = [message for number in range(count) for message in exchange(f"q{number}", f"a{number}")]
+    messages[101]["weight"] = 0
+    examples = supervised(GPT2, [chat_of(*messages)], template)
+    assert answers_in(GPT2, examples) == [f"a{number}<|endoftext|>" for number in range(count) if number != 50]
+    assert len(examples) == (1 if template == "plain" else 2)
+    assert template != "plain" or sum(lengths) < 30 * len(messages)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.templates import NO_PLACE, SAMPLES, TRAINS, WITH_SWITCH, Trial, template_files
+from benchmarks.templates import NO_PLACE, SAMPLES, TRAINS, WITH_SWITCH, Sample, Trial, template_files
 from orchestrator import DataError, JobError
 from orchestrator.data.chats import read_chat
 from orchestrator.data.layouts.supervised import exchange
@@ -102,6 +102,11 @@ def test_a_template_is_judged_by_the_users_rows_and_not_by_a_sample_that_it_refu
     assert learned(picky + template(), QUESTION, PLAIN) == ["So.<|im_end|><|endoftext|>"]
 
 
+def test_a_tool_without_a_description_suits_a_template_that_needs_one():
+    text = "{{ tools[0].function.name + tools[0].function.description if tools }}" + template()
+    assert learned(text, QUESTION, PLAIN, tools=[{"name": "go"}]) == ["So.<|im_end|>"]
+
+
 def test_a_turn_that_is_never_closed_learns_the_marker_of_whoever_speaks_next():
     markers = "{{ {'user': '<|im_end|>', 'assistant': '>', 'tool': '<|im_start|>'}[m.role] }}"
     calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
@@ -169,3 +174,12 @@ def test_a_vendors_template_trains_all_that_it_can_write(file):
     verdicts = {name: trial.verdict(sample) for name, sample in SAMPLES.items()}
     assert set(verdicts.values()) <= {TRAINS, WITH_SWITCH, NO_PLACE}, verdicts
     assert verdicts["<think>"] != NO_PLACE and not trial.format.frame.is_closed_by_us
+
+
+@pytest.mark.skipif(not VENDORS, reason="needs TRL's wheel")
+@pytest.mark.parametrize("name", ["gemma4_v5", "gptoss", "glm4_7", "qwen3"])
+def test_a_remark_beside_a_call_is_learned_wherever_later_prompts_have_it(name):
+    trial, (asked, calling, *rest) = Trial(VENDORS[0].with_name(f"{name}.jinja")), SAMPLES["calls"].messages
+    turns = trial.turns(Sample([asked, calling | {"content": "Let me see."}, *rest] * 2, []), {})
+    texts = [trial.tokenizer.decode(answer) for _, answer in turns]
+    assert [(text.count("Let me see."), text.count("Around noon.")) for text in texts] == [(1, 0), (0, 1)] * 2
