@@ -1,10 +1,11 @@
 """Hugging Face data sets: on the hub, cloned from it, or saved with `save_to_disk`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from orchestrator.data.rows import printable
-from orchestrator.spec.errors import DataError, JobError
+from orchestrator.spec.errors import DataError, JobError, RunError
 from orchestrator.spec.sources import SourceSpec, is_hub_id
 
 _USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
@@ -46,11 +47,16 @@ def load_split(spec: SourceSpec, role: str) -> Any:
 def _load(spec: SourceSpec) -> Any:
     import datasets
 
+    from orchestrator.spec.hub import outlasting_the_hub
+
     path = str(spec.path)
     try:
         if is_saved_dataset(path):
             return datasets.load_from_disk(path)
-        return datasets.load_dataset(path, spec.subset, revision=spec.revision)
+        load = partial(datasets.load_dataset, path, spec.subset, revision=spec.revision)
+        return outlasting_the_hub(load, was_reached=False) if is_hub_id(path) else load()
+    except RunError:
+        raise
     except Exception as error:  # the library, the hub's client and each format's reader have their own classes
         reason = printable(" ".join(str(error.__cause__ or error).split()))[:400]
         if is_hub_id(path) and isinstance(error, OSError):

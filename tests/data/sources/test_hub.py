@@ -1,5 +1,7 @@
 import datasets
+import httpx2
 import pytest
+from huggingface_hub.errors import HfHubHTTPError
 
 from orchestrator import DataError, JobError
 from tests.data.helpers import cells_of, numbered, written
@@ -73,6 +75,20 @@ def test_a_hub_id_is_passed_on_with_its_subset_and_revision(clone, monkeypatch):
     assert calls == [("someone/wiki", "v2")]
     with pytest.raises(JobError, match="no validation or test split"):  # and not the training rows, in silence
         cells_of("someone/wiki", subset="ja", role="eval")
+
+
+def test_a_hub_that_limits_requests_is_waited_for(clone, monkeypatch):
+    load, refusal = datasets.load_dataset, httpx2.Response(429, request=httpx2.Request("GET", "http://localhost"))
+    errors = [HfHubHTTPError("Too many requests", response=refusal)]
+
+    def load_at_second_try(path, subset, revision):
+        if errors:
+            raise errors.pop()
+        return load(str(clone), subset)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_at_second_try)
+    monkeypatch.setattr("orchestrator.spec.hub.PAUSE_SECONDS", 0)
+    assert cells_of("someone/wiki", subset="ja", split="train[:1%]") == TRAIN[:2] and not errors
 
 
 def test_a_name_that_is_nowhere_gets_both_explanations(monkeypatch):
