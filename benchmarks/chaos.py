@@ -8,6 +8,7 @@ ZeRO-3 workers on a private Ray, and a kill hits a worker, the driver or everyth
 """
 
 import argparse
+import gc
 import itertools
 import json
 import multiprocessing
@@ -40,7 +41,14 @@ RUN = "team/run"
 
 FORKED = multiprocessing.get_context("forkserver")
 FORKED.set_forkserver_preload(
-    ["benchmarks.chaos", "orchestrator.runtime.in_process", "transformers.models.llama.modeling_llama"]
+    [
+        "orchestrator.runtime.run",
+        "orchestrator.runtime.in_process",
+        "orchestrator.engine.backends.zero",
+        "tests.support.s3",
+        "tests.support.tiny",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 
@@ -61,6 +69,7 @@ def run_and_tell(job, variables, pipe):
 
     os.environ.update(variables)
     torch.set_num_threads(1)
+    gc.freeze()  # collecting would walk through all that was imported
 
     def tell(event):
         if isinstance(event, Stepped | Checkpointed | ModelSaved):

@@ -73,7 +73,7 @@ def _in_torch_file(path: Path) -> dict[str, Reader]:
     """Reads each tensor from its place in the archive. Linux refuses torch's `mmap` of a file larger than RAM."""
     if records := _plain_records(path):
         outlines = _load(path, "meta")
-        starts = {name: getattr(it.untyped_storage(), "_checkpoint_offset", None) for name, it in outlines.items()}
+        starts = {name: getattr(it.untyped_storage(), "_checkpoint_offset", -1) for name, it in outlines.items()}
         # torch works the places out as if it had written the archive, which another tool may have packed anew.
         if all(records.get(starts[name]) == it.untyped_storage().nbytes() for name, it in outlines.items()):
             return {name: partial(_read, path, starts[name], outline) for name, outline in outlines.items()}
@@ -87,11 +87,11 @@ def _load(path: Path, device: str) -> dict[str, torch.Tensor]:
     return {str(name): value for name, value in content.items()}
 
 
-def _plain_records(path: Path) -> dict[int | None, int]:
+def _plain_records(path: Path) -> dict[int, int]:
     """Maps where each uncompressed record's bytes begin to their number. The format of before 2020 has no records."""
     if not is_zipfile(path):
         return {}
-    records: dict[int | None, int] = {}
+    records: dict[int, int] = {}
     with ZipFile(path) as archive, path.open("rb") as file:
         for record in archive.infolist():
             if record.filename.endswith("/byteorder") and archive.read(record).decode() != sys.byteorder:
@@ -110,6 +110,6 @@ def _read(path: Path, storage_start: int, outline: torch.Tensor) -> torch.Tensor
     span = 1 + sum((size - 1) * stride for size, stride in zip(outline.shape, outline.stride(), strict=True))
     flat = torch.empty(span, dtype=outline.dtype)
     with path.open("rb") as file:
-        file.seek(storage_start + outline.storage_offset() * outline.itemsize)
+        file.seek(storage_start + int(outline.storage_offset()) * outline.itemsize)
         file.readinto(flat.view(torch.uint8).numpy().data)
     return flat.as_strided(outline.shape, outline.stride()).contiguous()

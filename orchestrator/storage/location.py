@@ -27,7 +27,7 @@ def filesystem_of(location: str) -> tuple[fs.FileSystem, str]:
     if not is_uri(location):
         return fs.LocalFileSystem(), str(Path(location).absolute())
     try:
-        return fs.FileSystem.from_uri(_with_our_options(location))
+        return patiently(partial(fs.FileSystem.from_uri, _with_our_options(location)))
     except (OSError, ValueError) as error:
         raise JobError(f"cannot open {location}: {error}. Check the address and your credentials.") from None
 

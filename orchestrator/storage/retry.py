@@ -19,7 +19,7 @@ _REFUSED_BY_A_STORE = re.compile(
     r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|MISSING_AUTHENTICATION_TOKEN)"
     r"|google::cloud::Status\((PERMISSION_DENIED|UNAUTHENTICATED)"
 )
-_NO_BUCKET = "AWS Error NO_SUCH_BUCKET"
+_NO_BUCKET = re.compile(r"AWS Error NO_SUCH_BUCKET|Bucket '.*' not found")
 
 
 class StorageAwayError(OSError):
@@ -39,7 +39,7 @@ def patiently(action: Callable[[], Result]) -> Result:
                 raise
             if _REFUSED_BY_A_STORE.search(str(error)):
                 raise PermissionError(errno.EACCES, describe(error)) from error
-            if _NO_BUCKET in str(error):
+            if _NO_BUCKET.search(str(error)):
                 raise FileNotFoundError(errno.ENOENT, describe(error)) from error
             if (pause := next(pauses, None)) is None:
                 raise StorageAwayError(error.errno, describe(error), error.filename) from error
@@ -57,6 +57,8 @@ def describe(error: OSError) -> str:
 def remedy_for(error: OSError) -> str:
     if isinstance(error, PermissionError):
         return "Check your credentials, and that they may list, read, write and delete there"
+    if isinstance(error, StorageAwayError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return "Check the address, the network and your credentials"
     return "Free some space or restore access"
 
 

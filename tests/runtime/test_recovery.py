@@ -5,8 +5,11 @@ import torch
 
 from orchestrator import DoesNotFitError, JobError, Plan, Run, RunError
 from orchestrator.runtime.failures import Cause, Failure, root_cause
+from orchestrator.runtime.in_process import InProcess
 from orchestrator.runtime.recovery import MOST_LOSSES_WITHOUT_A_STEP, Patience, Setback
-from orchestrator.spec.events import Planned, Stepped
+from orchestrator.runtime.request import checked_request
+from orchestrator.runtime.run import carry_out
+from orchestrator.spec.events import Planned, Stepped, ignore
 from tests.support.command import curve
 
 PLAN = Plan(micro_batch=4, micro_batch_tokens=100)
@@ -89,3 +92,37 @@ def test_the_ladder_holds_its_pins_never_repeats_and_ends_with_status_3(tiny_job
     assert {(plan.zero, plan.recompute) for plan in plans} == {(0, 0)}
     assert len(Run(job.output.path).summary["recoveries"]) == len(plans) - 1
     assert curve(train(job).metrics) == pytest.approx(curve(train(tiny_job()).metrics), rel=1e-4)
+
+
+class WarnedOnce(InProcess):
+    """Its machine is warned at step 2. It notes how many machines are held whenever a checkpoint is verified."""
+
+    def __init__(self):
+        super().__init__()
+        self.held, self.held_while_verifying, self.is_warned = 0, [], False
+
+    def ask_for(self, workers):
+        self.held = workers
+
+    def is_losing_machines(self):
+        return self.is_warned
+
+    def check(self, folder, files):
+        self.held_while_verifying.append(self.held)
+        return super().check(folder, files)
+
+    def attempt(self, assignment, emit, should_stop):
+        def hear(event):
+            self.is_warned |= isinstance(event, Stepped) and event.step == 2
+            emit(event)
+
+        self.is_warned = False
+        return super().attempt(assignment, hear, should_stop)
+
+
+def test_a_warning_saves_the_step_and_machines_are_held_during_the_recovery(tiny_job):
+    job, host = tiny_job({"data.eval": None}), WarnedOnce()
+    carry_out(checked_request(job, None, False, None), ignore, host)
+    (recovery,) = Run(job.output.path).summary["recoveries"]
+    assert (recovery["cause"], recovery["step"], recovery["steps_lost"]) == ("a machine was warned of its end", 2, 0)
+    assert (host.held_while_verifying, host.held) == ([1], 0)

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from orchestrator.runtime.cluster import spot
-from tests.support.metadata import metadata_service
+from tests.support.spot import metadata_service
 
 
 @pytest.mark.parametrize("cloud", spot.CLOUDS)

@@ -1,12 +1,19 @@
-"""A stand-in for the three clouds' metadata services, as far as they warn a spot machine."""
+"""A stand-in for the three clouds' metadata services, and the loss of a spot machine that they warn of."""
 
 import json
 import logging
+import subprocess
+import sys
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
 
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
+
+from orchestrator.runtime.cluster import spot
+from tests.support.cluster import local_cluster
+from tests.support.command import Running
 
 logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
 
@@ -47,3 +54,26 @@ def metadata_service():
     finally:
         server.shutdown()
         server.server_close()
+
+
+def lose_a_machine_with_warning(job):
+    """Runs the job on two nodes, of which AWS warns one and takes it, and stops it three steps after the recovery.
+
+    The machine goes once a checkpoint is saved, or after the 120 s that AWS gives. Returns the seconds until then.
+    """
+    with local_cluster() as nodes, metadata_service() as cloud, ExitStack() as stack:
+        options = ["--address", nodes.address, "--node-id", nodes.order("add"), "--metadata", cloud.url]
+        watch = subprocess.Popen([sys.executable, "-m", spot.__name__, "aws", *options], env=nodes.env)
+        stack.callback(watch.wait)
+        stack.callback(watch.kill)
+        running = stack.enter_context(Running(job, "--address", nodes.address, env=nodes.env))
+        running.wait_for_step(3)
+        cloud.warns, warned_at = True, time.monotonic()
+        running.wait_until(lambda: running.folder.checkpoints.steps() or time.monotonic() - warned_at > 120)
+        seconds, reached = time.monotonic() - warned_at, running.step()
+        nodes.order("remove")
+        running.wait_until(lambda: running.folder.summary().recoveries)
+        running.wait_for_step(reached + 3)
+        running.process.terminate()
+        running.result(exit_status=1)
+    return seconds
