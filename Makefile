@@ -42,11 +42,11 @@ test-slow: test-models
 
 # The oldest and the newest torch and Python. It needs micromamba, as conda-forge has them without CUDA's gigabytes.
 .torches/oldest/installed: PACKAGES := python=3.11 pytorch-cpu=2.10
-.torches/oldest/installed: TRITON := triton==3.6.0
+.torches/oldest/installed: TRITON := triton==3.6.0 'numpy<2.4' # with a newer numpy, its interpreter fails
 .torches/newest/installed: PACKAGES := python=3.13 pytorch-cpu
 .torches/%/installed: pyproject.toml constraints.txt
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge $(PACKAGES) pip
-	sed '/^torch==/d' constraints.txt > $(@D)/constraints.txt
+	sed '/^torch==/d; /^numpy==/d' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --editable '.[dev]' $(TRITON)
 	touch $@
 

@@ -14,6 +14,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils.flop_counter import flop_registry
 
+aten = torch.ops.aten
+
 _MOST_COMPUTED = 2**20  # elements of an integer tensor that keeps its values
 _MOST_WITHOUT_A_SHAPE_RULE = 2**26  # elements that an operation may be given if only running it tells its shapes
 
@@ -96,13 +98,35 @@ def _infer(operation: OpOverload, description: Any, _types: tuple[type, ...]) ->
         return None
     given = list(tensors_in((arguments, tuple(value for _, value in pairs))))
     positions = {id(tensor): _Argument(position) for position, tensor in enumerate(given)}
-    counted_as = torch.ops.aten.addmm if operation is torch.ops.aten.addmm_.default else operation.overloadpacket
-    count_flops = _grouped_flops if "grouped_mm" in operation.name() else flop_registry.get(counted_as)
+    count_flops = _flop_formula(operation)
     return (
         _mapped(results, torch.Tensor, lambda tensor: positions.get(id(tensor)) or Layout.of(tensor)),
         count_flops(*arguments, **options, out_val=results) if count_flops else 0,
         all(Layout.of(tensor).keeps_values for tensor in (*given, *tensors_in(results))),
     )
+
+
+def _flop_formula(operation: OpOverload) -> Callable[..., int] | None:
+    if "grouped_mm" in operation.name():
+        return _grouped_flops
+    if operation is aten._scaled_dot_product_flash_attention.default:
+        return _flash_flops
+    if operation is aten._scaled_dot_product_flash_attention_backward.default:
+        return _flash_backward_flops
+    return flop_registry.get(aten.addmm if operation is aten.addmm_.default else operation.overloadpacket)
+
+
+def _flash_flops(
+    query: torch.Tensor, key: torch.Tensor, _value: Any, _dropout: float = 0.0, is_causal: bool = False, **_options: Any
+) -> int:
+    """Torch's own formula counts the half that causal attention skips, and in 2.10 refuses grouped queries."""
+    return (2 if is_causal else 4) * query.numel() * key.shape[2]
+
+
+def _flash_backward_flops(_gradient: Any, query: torch.Tensor, key: torch.Tensor, *others: Any, **_options: Any) -> int:
+    """Five products in place of two, as the scores are computed again."""
+    *_, is_causal, _seed, _offset = others
+    return _flash_flops(query, key, None, is_causal=is_causal) * 5 // 2
 
 
 def _grouped_flops(left: torch.Tensor, right: torch.Tensor, *_arguments: Any, **_options: Any) -> int:
