@@ -23,8 +23,8 @@ _JOB_HEADER = "# format: 1\n"
 
 
 def _limits_of(content: str | bytes) -> Limits:
-    header = _JOB_HEADER if isinstance(content, str) else _JOB_HEADER.encode()
-    return WRITTEN if content[: len(header)] == header else TYPED
+    start = content[:20] if isinstance(content, str) else content[:20].decode(errors="replace")
+    return WRITTEN if _JOB_HEADER.strip() in start else TYPED  # an editor may have put a byte order mark before it
 
 
 def read_mapping(path: Path, kind: str = "job") -> dict[str, Any]:

@@ -122,7 +122,10 @@ def test_a_stored_job_with_the_most_labels_is_read_back(load, tmp_path):
     task = {"type": "classification", "labels": list(names.values())}
     job, folder = load().replace({"task": task, "data.label_map": names}), RunFolder(str(tmp_path / "run"))
     folder.write_job(job)
-    assert folder.job() == Job.load(tmp_path / "run/job.yaml") == job
+    file = tmp_path / "run/job.yaml"
+    assert folder.job() == job
+    file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))  # as edited on Windows
+    assert Job.load(file) == job
 
 
 @pytest.mark.parametrize(
