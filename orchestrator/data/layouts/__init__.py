@@ -83,7 +83,7 @@ class Layouts:
             tally.layouts[layout.name] += 1
             if layout.prompt_columns and all(row.cells[column] == "" for column in layout.prompt_columns):
                 tally.note("empty_prompt", row.place)
-            if self.needs_labels:  # rows that get predictions bring along whatever they like
+            if self.needs_labels and unread.is_watching:  # rows that get predictions bring along whatever they like
                 unread.note(row, tally)
         return records
 

@@ -39,7 +39,9 @@ class Setting(NamedTuple):
 
     def read(self, cells: Cells) -> dict[str, Any]:
         """Those keyword arguments of `read_chat` for which the row has a value."""
-        given = {}
+        given: dict[str, Any] = {}
+        if not any(self):
+            return given
         for key, column in zip(self._fields, self, strict=True):
             if column and not is_missing(cells[column]) and cells[column] not in ("", [], {}, "[]", "{}"):
                 given[key] = text_of(cells[column], "system") if key == "system" else cells[column]

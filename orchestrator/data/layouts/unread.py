@@ -23,6 +23,7 @@ class Unread:
     def __init__(self, columns: list[str], task: str) -> None:
         self._verdicts = [column for column in columns if task == "sft" and folded(column) in _VERDICTS]
         self._not_yet_named = columns
+        self.is_watching = bool(columns)
 
     def note(self, row: Row, tally: Tally) -> None:
         for column in self._verdicts:

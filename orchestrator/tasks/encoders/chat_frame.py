@@ -20,6 +20,8 @@ _QUESTION = {"role": "user", "content": "Question"}
 _ANSWER = {"role": "assistant", "content": _MARK}
 _CALL = {"id": "call12345", "type": "function", "function": {"name": "function", "arguments": {"key": _MARK}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+# For a template that writes only the arguments which it knows.
+_CALLING_BY_NAME = _CALLING | {"tool_calls": [_CALL | {"function": {"name": _MARK, "arguments": {}}}]}
 _RESULT = {"role": "tool", "content": "Result", "tool_call_id": _CALL["id"]}
 
 
@@ -50,7 +52,7 @@ class _Sample(NamedTuple):
 def frame_of(renderer: Renderer, special: Collection[str], ends: Collection[str], end_token: str) -> Frame:
     """`special` are the tokenizer's added tokens, and `ends` those that the model already stops at."""
     answer = _sample(renderer, _ANSWER, _QUESTION) or _Sample("", "", "", "")
-    call = _sample(renderer, _CALLING, _RESULT)
+    call = _sample(renderer, _CALLING, _RESULT) or _sample(renderer, _CALLING_BY_NAME, _RESULT)
     header = "" if answer.opening else answer.lead.rstrip(" ")
     if stop := _closing_token(answer, special, ends):
         stops = [stop]

@@ -86,13 +86,19 @@ def end_tokens(spec: ModelSpec, config: "PreTrainedConfig") -> list[int]:
     """The ids at which the model stops before it is trained here, by its generation config and its config."""
     from orchestrator.models.weight_files import generation_settings
 
-    # A new model with another tokenizer has no use for the ids of the old one.
-    is_overruled = (spec.init == "random" and spec.tokenizer) or "eos_token_id" in spec.config
-    stored = {} if is_overruled else generation_settings(spec)
-    ends: list[int | None] = []
-    for named in (stored.get("eos_token_id"), getattr(config.get_text_config(), "eos_token_id", None)):
-        ends += named if isinstance(named, list) else [named]
-    return list(dict.fromkeys(token for token in ends if token is not None))
+    stored = _as_list(generation_settings(spec).get("eos_token_id"))
+    own = _as_list(getattr(config.get_text_config(), "eos_token_id", None))
+    # Stored ids that lack the config's are those of another tokenizer, or are overruled by the job.
+    is_config_changed = (spec.init == "random" and spec.tokenizer) or "eos_token_id" in spec.config
+    if is_config_changed and not set(own) <= set(stored):
+        return own
+    return list(dict.fromkeys([*stored, *own]))
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
 def special_tokens_around(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:

@@ -1,5 +1,8 @@
 """Reasoning, calls, options and stop tokens, in templates that each go their own way."""
 
+import json
+import shutil
+
 import pytest
 
 from benchmarks.templates import NO_PLACE, SAMPLES, TRAINS, WITH_SWITCH, Sample, Trial, template_files
@@ -124,6 +127,15 @@ def test_generation_stops_at_the_models_own_end_tokens_and_at_that_of_a_call(tin
     tokenizer.add_tokens(["<|start|>"], special_tokens=True)
     assert stop_tokens(job, tokenizer, "chat") == [2, 0, 1]
     assert stop_tokens(job, tokenizer, "plain") == [2, 0]
+
+
+@pytest.mark.parametrize(("stored", "stops"), [([0, 2], [0, 2]), ([7, 8], [0])])
+def test_a_new_model_keeps_its_end_tokens_only_if_they_are_those_of_its_tokenizer(tiny_model, tmp_path, stored, stops):
+    shutil.copytree(tiny_model(), tmp_path / "new")
+    (tmp_path / "new" / "generation_config.json").write_text(json.dumps({"eos_token_id": stored}))
+    job = job_for(tmp_path / "new", tmp_path, "unused.jsonl")
+    job = job.replace({"model.init": "random", "model.tokenizer": tiny_model()})
+    assert stop_tokens(job, tokenizer_for(job), "plain") == stops
 
 
 def test_an_answer_keeps_the_markers_that_part_it():
