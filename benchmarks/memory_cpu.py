@@ -37,8 +37,9 @@ _PRELOADED = [
 _LLAMA_HEADS = {"num_attention_heads": 6, "head_dim": 64, "tie_word_embeddings": False}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8, "vocab_size": 4096} | _LLAMA_HEADS,
-    "llama-7": {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 7, "vocab_size": 8192}
-    | _LLAMA_HEADS,
+    "llama-7": {"hidden_size": 640, "intermediate_size": 2560, "num_hidden_layers": 7, "vocab_size": 5003}
+    | _LLAMA_HEADS
+    | {"num_attention_heads": 10, "num_key_value_heads": 10},
     "t5-wide": {"d_model": 512, "d_ff": 2048, "d_kv": 64, "num_layers": 2, "vocab_size": 32128, "dropout_rate": 0.1},
     "gpt2": {"n_embd": 320, "n_layer": 6, "n_head": 5, "vocab_size": 16384, "attn_pdrop": 0.1, "resid_pdrop": 0.1},
     "t5": {"d_model": 320, "d_ff": 768, "d_kv": 64, "num_layers": 5, "vocab_size": 4096, "dropout_rate": 0.1},
@@ -99,12 +100,12 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("llama-7", "full", 3, 2, 2, 400, packing=True),
-    Case("llama-7", "lora", 3, 2, 2, 400, recompute=1),
+    Case("llama-7", "lora", 3, 2, 2, 24),
     Case("t5-wide", "lora", 0, 1, 4, 320, recompute=1),
     Case("llama", "full", 3, 2, 1, 128, prefetch=False),
     Case("llama", "full", 3, 2, 1, 128, accumulation=2, keep_gathered=0.5),
     Case("llama", "lora", 3, 3, 1, 128, recompute=1, keep_gathered=1),
+    Case("llama", "lora", 3, 2, 1, 128, keep_gathered=1),
     Case("gpt2", "full", 3, 2, 1, 128, keep_gathered=0.5),
     Case("gpt2", "full", 3, 2, 2, 256, keep_gathered=1),
     Case("llama", "full", 0, 1, 2, 256),
@@ -202,11 +203,7 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
     """On rows of uneven length. The byte tokenizer makes one token of each letter."""
     draw, batch = random.Random(0), case.rows * case.accumulation * case.workers
     lengths = [case.length, *(draw.randint(case.length // 4, case.length) for _ in range(case.steps * batch - 1))]
-    rows = [{"prompt": "a" * (length // 2), "completion": "b" * (length // 2 - 1)} for length in lengths]
-    for number, row in enumerate(rows):
-        answers = [row["completion"], "c" * (len(row["completion"]) // 2), "d"]
-        row |= {"text": row["prompt"] * 2, "label": number % 2, "choices": answers}
-        row |= {"chosen": answers[0], "rejected": answers[1]}
+    rows = [_row(case.task, length, label=number % 2) for number, length in enumerate(lengths)]
     folder.mkdir()
     data = {"train": write_rows(folder / "train.jsonl", rows), "eval": write_rows(folder / "eval.jsonl", rows[:1])}
     job = Job(
@@ -218,6 +215,17 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
         output={"path": str(folder / "run")},
     )
     return with_labels(job.replace(METHODS[case.method]).with_defaults(), ignore)
+
+
+def _row(task: str, length: int, label: int) -> dict[str, Any]:
+    prompt, answer = "a" * (length // 2), "b" * (length // 2 - 1)
+    worse = "c" * (len(answer) // 2)
+    of_other_tasks: dict[str, dict[str, Any]] = {
+        "classification": {"text": prompt * 2, "label": label},
+        "multiple_choice": {"prompt": prompt, "choices": [answer, worse, "d"], "label": label},
+        "dpo": {"prompt": prompt, "chosen": answer, "rejected": worse},
+    }
+    return of_other_tasks.get(task, {"prompt": prompt, "completion": answer})
 
 
 def _print_scratch(scratch: Path) -> None:
@@ -242,6 +250,8 @@ def main() -> None:
             _print_scratch(Path(scratch))
             return
         cases = [case for case in CASES if all(word in case.name for word in arguments.words)]
+        if arguments.uncapped:  # the other plans return freed memory at once, as under a cap
+            cases = [case for case in cases if not case.recompute and (not case.zero or case.keep_gathered == 1)]
         families = {case.model: case.family for case in cases}
         models = {name: save_model(Path(scratch, name), family, **MODELS[name]) for name, family in families.items()}
         print("| Case | Predicted, MiB | Measured, MiB | Error |\n|---|--:|--:|--:|")
