@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ _CPU_CORE_FLOPS, _HOST_MEMORY_RATE, _LOOPBACK_RATE, _NVME_RATE = 50e9, 15e9, 1e9
 _ETHERNET_RATE, _FABRIC_RATE = 3e9, 50e9  # between nodes of PCIe cards, and of cards with links of their own
 _UPDATE_TRAFFIC = 40  # bytes read and written for each element, in clipping and Adam
 _SAMPLED_EXAMPLES = 256
+_FEWEST_TRACED_TOKENS = 256  # with fewer, a layer's products would not yet count as large ones
 
 
 class Rates(NamedTuple):
@@ -50,6 +51,7 @@ class Speedometer:
         self._on_gpu = hardware.kind != "cpu"
         self._rates = _rates(hardware, workers, half=job.train.precision != "fp32")
         self._load = cache(self._load_of_a_step)
+        self._work = cache(self._traced_work)
 
     def step_seconds(self, plan: Plan) -> float:
         return self._seconds(plan, *self._load(plan.micro_batch, plan.micro_batch_tokens, plan.packing))
@@ -65,9 +67,11 @@ class Speedometer:
         return self._seconds(plan, micro_batches, tokens) * _GAIN_OF_A_DOUBLING ** max(0, math.log2(excess))
 
     def _seconds(self, plan: Plan, micro_batches: float, tokens: float) -> float:
-        fixed, per_token = (part[0] * (1 + plan.recompute) + part[1] for part in self._work)
-        flops, traffic, kernels, uses = fixed * micro_batches + per_token * tokens
-        computing = flops / self._rates.flops + traffic / self._rates.memory
+        fixed, per_token = (part[0] * (1 + plan.recompute) + part[1] for part in self._work(plan.zero == 3))
+        flops, of_products, other_traffic, kernels, uses = fixed * micro_batches + per_token * tokens
+        computing = (
+            max(flops / self._rates.flops, of_products / self._rates.memory) + other_traffic / self._rates.memory
+        )
         steering = kernels * _KERNEL_SECONDS + (plan.zero == 3) * uses * _HOOK_SECONDS
         steering += bool(plan.zero) * micro_batches * _ENGINE_SECONDS
         # A GPU computes while Python queues its next kernels, though seldom all of the time.
@@ -116,21 +120,18 @@ class Speedometer:
             seconds += updated / (_NVME_RATE if plan.offload_optimizer == "nvme" else _HOST_MEMORY_RATE)
         return seconds
 
-    @cached_property
-    def _work(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of a micro-batch, and of each token in it, told apart by tracing a typical example once and twice over."""
+    def _traced_work(self, stage_3: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Of a micro-batch, and of each token in it, told apart by tracing typical examples once and twice over."""
         typical = [int(np.argsort(self._sizes.length + self._sizes.target_length)[len(self._sizes) // 2])]
-        subject, kernels, shape = (
-            self._forecaster.subject,
-            self._forecaster.kernels[0],
-            shape_of(typical, self._sizes, self._is_custom),
-        )
+        typical *= math.ceil(_FEWEST_TRACED_TOKENS / padded_tokens(typical, self._sizes))
+        shape, kernels = shape_of(typical, self._sizes, self._is_custom), self._forecaster.kernels[0]
         passes = []
-        for timeline in (subject.training(shape * rows, 0.0, kernels, Style(stage_3=True)) for rows in (1, 2)):
+        for times in (1, 2):
+            timeline = self._forecaster.subject.training(shape * times, 0.0, kernels, Style(stage_3=stage_3))
             forward = _summed(takewhile(lambda stretch: stretch.opening != "backward", timeline))
             passes.append(np.array([forward, _summed(timeline) - forward]))
-        of_a_row = np.clip(passes[1] - passes[0], 0, passes[0])
-        return passes[0] - of_a_row, of_a_row / padded_tokens(typical, self._sizes)
+        of_the_examples = np.clip(passes[1] - passes[0], 0, passes[0])
+        return passes[0] - of_the_examples, of_the_examples / padded_tokens(typical, self._sizes)
 
     def _load_of_a_step(self, rows: int, tokens: int, packing: bool) -> tuple[float, float]:
         """The micro-batches and computed tokens of the rank with the longest example, in the first steps."""
@@ -142,7 +143,11 @@ class Speedometer:
 
 
 def _summed(stretches: Iterable[Stretch]) -> np.ndarray:
-    return np.array([(s.flops, s.traffic, s.kernels, s.opening == "use") for s in stretches], float).sum(axis=0)
+    work = [
+        (it.flops, it.traffic_of_products, it.traffic - it.traffic_of_products, it.kernels, it.opening == "use")
+        for it in stretches
+    ]
+    return np.array(work, float).sum(axis=0)
 
 
 def _rates(hardware: Hardware, workers: int, half: bool) -> Rates:

@@ -22,6 +22,7 @@ _GPU_ATTENTION_BACKWARD = (
     aten._scaled_dot_product_efficient_attention_backward.default,
 )
 _MOST_OPERATIONS = 100_000  # some seconds' worth; a model that loops over its tokens would take minutes
+_FLOPS_OF_A_LARGE_PRODUCT = 128  # for each element that it moves; an adapter's products, of low rank, have fewer
 
 
 class TooLongError(RuntimeError):
@@ -67,7 +68,10 @@ class Recorder(TorchDispatchMode):
             if not operation._schema.is_mutable:
                 self._count(tensor.untyped_storage())
         stretch.flops += flops
-        stretch.traffic += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*given, *made))
+        traffic = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*given, *made))
+        stretch.traffic += traffic
+        if flops and flops >= _FLOPS_OF_A_LARGE_PRODUCT * traffic / given[0].element_size():
+            stretch.traffic_of_products += traffic
         stretch.kernels += 1
         if _sums_gradients(operation) and given[0].nbytes == made[0].nbytes:
             self._unless_freed = (weakref.ref(given[0].untyped_storage()), stretch.change)

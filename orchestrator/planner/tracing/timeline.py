@@ -40,6 +40,8 @@ class Stretch:
     traffic: int = 0
     """Bytes that kernels read and write."""
     kernels: int = 0
+    traffic_of_products: int = 0
+    """The part of that which belongs to large matrix products. They read and write while they compute."""
     storages: list[tuple[int, int]] = field(default_factory=list)
     """In order, a number for each storage that is made or freed, and its bytes. They are negative when it is freed."""
 
