@@ -299,7 +299,8 @@ def predict(
         to: A `.csv`, `.tsv` or `.jsonl` file to write the result to.
         max_new_tokens: The longest answer. Default: as long as the longest training example, and at least 256.
     """
-    from orchestrator.runtime.use.predict import predict, prompts_in
+    from orchestrator.runtime.use.predict import predict
+    from orchestrator.runtime.use.prompts import prompts_in
 
     prompts = None if prompt is None else prompts_in(prompt)
     if (data is None) == (not prompts):

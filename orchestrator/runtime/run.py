@@ -1,38 +1,31 @@
 """A run from start to end: check, claim the folder, probe, settle precision, encode, then supervise."""
 
-import hashlib
-import json
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache, partial
 
 from orchestrator.models.config import load_config, pinned_revision
-from orchestrator.models.loading import weightless_model
 from orchestrator.planner.precision import settle_precision
 from orchestrator.runtime.broadcast import Broadcast
 from orchestrator.runtime.chatter import logging_to
-from orchestrator.runtime.check import findings_of
-from orchestrator.runtime.disk_space import require_room
-from orchestrator.runtime.encode import Prepared, encode, prepare, with_labels
+from orchestrator.runtime.encode import encode
 from orchestrator.runtime.host import Host
 from orchestrator.runtime.identity import identify, refuse_other_job, refuse_other_model, with_settled
-from orchestrator.runtime.inheritance import how_start_was_trained
-from orchestrator.runtime.inputs import Inputs
+from orchestrator.runtime.opening import open_run, prepare_data
 from orchestrator.runtime.request import Request
 from orchestrator.runtime.staffing import Staffing
 from orchestrator.runtime.stopping import Stopper
 from orchestrator.runtime.supervisor import Supervisor
 from orchestrator.spec.errors import DataError, DoesNotFitError, JobError, RunError, StoppedError
-from orchestrator.spec.events import Event, Listener, Notice, ignore
+from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.job import Job
 from orchestrator.spec.resources import Resources
 from orchestrator.spec.secrets import Secrets
 from orchestrator.storage.lease import Lease
 from orchestrator.storage.log import Log
 from orchestrator.storage.recorder import Recorder
-from orchestrator.storage.run_folder import RunFolder, Summary, remove_partial_files
+from orchestrator.storage.run_folder import RunFolder, remove_partial_files
 
 
 def carry_out(request: Request, listener: Listener, host: Host | None = None, stopper: Stopper | None = None) -> None:
@@ -61,13 +54,13 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
             return
         host = host or stack.enter_context(_host(request, job, emit))
         stack.enter_context(stopper.handling_signals())  # Ray has put a handler of its own on SIGTERM
-        encoded = cache(partial(_encoded, job, emit, request.use_ray, trained_on))
+        encoded = cache(partial(prepare_data, job, emit, request.use_ray, trained_on))
         resources = job.resources if request.use_ray else Resources()
         staffing = Staffing(resources, host, stopper, emit, before_machines_start=encoded)
         precision = settle_precision(job, config, staffing.first_hardware, emit)
         job, prepared = encoded()
         job, data = with_settled(job, precision, job.model.revision), prepared.data
-        recorder = Recorder(folder, _begin(job, prepared, request, emit), job, lease.is_held, emit)
+        recorder = Recorder(folder, open_run(job, prepared, request, emit), job, lease.is_held, emit)
         followers = stack.enter_context(request.follow(job, emit))
         emit.listeners += [recorder, *followers, lambda _: _refuse_if_lost(lease, folder)]
         with _recording_the_end(recorder), secrets.hidden_in_errors():
@@ -79,22 +72,6 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
             Supervisor(
                 stored, data, request.origin, folder, recorder, host, staffing, stopper, emit, request.profile
             ).run()
-
-
-def _encoded(job: Job, emit: Listener, on_ray: bool, trained_on: str | None) -> tuple[Job, Prepared]:
-    notices: list[Notice] = []
-    job = with_labels(job, _noting(notices, emit))
-    prepared = prepare(job, emit, on_ray=on_ray, trained_on=trained_on)
-    return job, replace(prepared, notices=[*notices, *prepared.notices])
-
-
-def _noting(notices: list[Notice], emit: Listener) -> Listener:
-    def listen(event: Event) -> None:
-        if isinstance(event, Notice):
-            notices.append(event)
-        emit(event)
-
-    return listen
 
 
 @contextmanager
@@ -112,60 +89,6 @@ def _host(request: Request, job: Job, emit: Listener) -> Iterator[Host]:
 
     with on_ray(job, request.address, emit, for_trials=request.tune_seconds is not None) as host:
         yield host
-
-
-def _begin(job: Job, prepared: Prepared, request: Request, emit: Listener) -> Summary:
-    """Stores what the run is, once it is known to be the folder's own. Gives what is known of it so far."""
-    folder, origin = request.folder, request.origin
-    identity, summary = identify(job, prepared.data, origin), Summary(status="stopped")
-    if origin and origin.step >= (steps := job.train.total_steps(prepared.mixture.train.examples)):
-        raise JobError(
-            f"--from: {origin.run} is at step {origin.step}, and this job ends at step {steps}. "
-            "Steps count on from there, so raise train.steps or train.epochs."
-        )
-    if folder.has_trained():
-        refuse_other_job(job, folder, identity)
-        summary = folder.summary()
-        for name in folder.changed_code(job):
-            emit(Notice(message=f"{name} has changed since the run began. It goes on with the new code.", warning=True))
-        if (stored := folder.identity()) and stored.eval_data != identity.eval_data:
-            _mark_earlier_evaluations(summary, stored.eval_data, identity.eval_data, emit)
-    findings = findings_of(job, prepared)
-    model = weightless_model(job, _noting(findings.notices, ignore))  # the workers show these when they load it
-    _warn_of_other_form(job, identity.prompt_form, _noting(findings.notices, emit))
-    require_room(job, model, folder, emit)
-    summary.findings = Secrets(job.resources.env).hidden_in_fields(findings).model_dump(exclude={"shown_examples"})
-    if folder.has_trained():
-        summary.write(folder.summary_file)  # with its marks, which a later start could no longer tell are due
-    identity.write(folder.identity_file)
-    folder.write_job(job)
-    Inputs(folder).keep(prepared)
-    if origin and not folder.has_trained():
-        folder.write_metrics(line for line in RunFolder(origin.run).metrics() if line["step"] <= origin.step)
-    return summary
-
-
-def _warn_of_other_form(job: Job, form: str, emit: Listener) -> None:
-    start, wording = how_start_was_trained(job), {"plain": "bare", "chat": "as chats", "alpaca": "in Alpaca's wording"}
-    if start and start.prompt_form not in ("plain", form) and "chat_template" in job.task.data_keys:
-        message = (
-            f"The run that this one starts from had its prompts {wording[start.prompt_form]}, and this one has them "
-            f"{wording[form]}. To keep that form, give the rows the same layout and template."
-        )
-        emit(Notice(message=message, warning=True))
-
-
-def _mark_earlier_evaluations(summary: Summary, old: dict[str, str], new: dict[str, str], emit: Listener) -> None:
-    """They are kept, with their best checkpoint, but cannot be compared with those to come."""
-    old_data, new_data = (
-        hashlib.sha256(json.dumps(sets, sort_keys=True).encode()).hexdigest()[:8] for sets in (old, new)
-    )
-    summary.evaluations = [evaluation.after_change(old_data, new_data) for evaluation in summary.evaluations]
-    if summary.eval_before:
-        summary.eval_before = summary.eval_before.after_change(old_data, new_data)
-    if old:
-        message = "The evaluation data has changed. Earlier scores and their best checkpoint are kept, and marked."
-        emit(Notice(message=message, warning=True))
 
 
 @contextmanager

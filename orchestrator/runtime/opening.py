@@ -1,0 +1,90 @@
+"""Opening a run: preparing its data, and storing what the run is before its first attempt."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+from orchestrator.models.loading import weightless_model
+from orchestrator.runtime.check import findings_of
+from orchestrator.runtime.disk_space import require_room
+from orchestrator.runtime.encode import Prepared, prepare, with_labels
+from orchestrator.runtime.identity import identify, refuse_other_job
+from orchestrator.runtime.inheritance import how_start_was_trained
+from orchestrator.runtime.inputs import Inputs
+from orchestrator.runtime.request import Request
+from orchestrator.spec.errors import JobError
+from orchestrator.spec.events import Event, Listener, Notice, ignore
+from orchestrator.spec.job import Job
+from orchestrator.spec.secrets import Secrets
+from orchestrator.storage.run_folder import RunFolder, Summary
+
+
+def prepare_data(job: Job, emit: Listener, on_ray: bool, trained_on: str | None) -> tuple[Job, Prepared]:
+    """Settles the labels and encodes the data, keeping every notice that `check` would give."""
+    notices: list[Notice] = []
+    job = with_labels(job, _noting(notices, emit))
+    prepared = prepare(job, emit, on_ray=on_ray, trained_on=trained_on)
+    return job, replace(prepared, notices=[*notices, *prepared.notices])
+
+
+def open_run(job: Job, prepared: Prepared, request: Request, emit: Listener) -> Summary:
+    """Stores what the run is, once it is known to be the folder's own. Gives what is known of it so far."""
+    folder, origin = request.folder, request.origin
+    identity, summary = identify(job, prepared.data, origin), Summary(status="stopped")
+    if origin and origin.step >= (steps := job.train.total_steps(prepared.mixture.train.examples)):
+        raise JobError(
+            f"--from: {origin.run} is at step {origin.step}, and this job ends at step {steps}. "
+            "Steps count on from there, so raise train.steps or train.epochs."
+        )
+    if folder.has_trained():
+        refuse_other_job(job, folder, identity)
+        summary = folder.summary()
+        for name in folder.changed_code(job):
+            emit(Notice(message=f"{name} has changed since the run began. It goes on with the new code.", warning=True))
+        if (stored := folder.identity()) and stored.eval_data != identity.eval_data:
+            _mark_earlier_evaluations(summary, stored.eval_data, identity.eval_data, emit)
+    findings = findings_of(job, prepared)
+    model = weightless_model(job, _noting(findings.notices, ignore))  # the workers show these when they load it
+    _warn_of_other_form(job, identity.prompt_form, _noting(findings.notices, emit))
+    require_room(job, model, folder, emit)
+    summary.findings = Secrets(job.resources.env).hidden_in_fields(findings).model_dump(exclude={"shown_examples"})
+    if folder.has_trained():
+        summary.write(folder.summary_file)  # with its marks, which a later start could no longer tell are due
+    identity.write(folder.identity_file)
+    folder.write_job(job)
+    Inputs(folder).keep(prepared)
+    if origin and not folder.has_trained():
+        folder.write_metrics(line for line in RunFolder(origin.run).metrics() if line["step"] <= origin.step)
+    return summary
+
+
+def _warn_of_other_form(job: Job, form: str, emit: Listener) -> None:
+    start, wording = how_start_was_trained(job), {"plain": "bare", "chat": "as chats", "alpaca": "in Alpaca's wording"}
+    if start and start.prompt_form not in ("plain", form) and "chat_template" in job.task.data_keys:
+        message = (
+            f"The run that this one starts from had its prompts {wording[start.prompt_form]}, and this one has them "
+            f"{wording[form]}. To keep that form, give the rows the same layout and template."
+        )
+        emit(Notice(message=message, warning=True))
+
+
+def _mark_earlier_evaluations(summary: Summary, old: dict[str, str], new: dict[str, str], emit: Listener) -> None:
+    """They are kept, with their best checkpoint, but cannot be compared with those to come."""
+    old_data, new_data = (
+        hashlib.sha256(json.dumps(sets, sort_keys=True).encode()).hexdigest()[:8] for sets in (old, new)
+    )
+    summary.evaluations = [evaluation.after_change(old_data, new_data) for evaluation in summary.evaluations]
+    if summary.eval_before:
+        summary.eval_before = summary.eval_before.after_change(old_data, new_data)
+    if old:
+        message = "The evaluation data has changed. Earlier scores and their best checkpoint are kept, and marked."
+        emit(Notice(message=message, warning=True))
+
+
+def _noting(notices: list[Notice], emit: Listener) -> Listener:
+    def listen(event: Event) -> None:
+        if isinstance(event, Notice):
+            notices.append(event)
+        emit(event)
+
+    return listen
