@@ -36,10 +36,12 @@ def losses_in(summary, of_earlier_data=False):
     return {it["step"]: it["loss"] for it in summary["evaluations"] if ("earlier_data" in it) == of_earlier_data}
 
 
-@pytest.mark.parametrize(("patience", "stop_at"), [(2, None), (2, "after the best"), (20, None)])
-def test_with_early_stopping_the_model_and_its_scores_are_the_best(overfitting, train, tmp_path, patience, stop_at):
-    job = overfitting.replace({"train.early_stopping": patience, "output.eval_generate": 1})
-    if stop_at:
+@pytest.mark.parametrize(("patience", "is_resumed", "samples"), [(2, False, 1), (2, True, 0), (20, False, 0)])
+def test_with_early_stopping_the_model_and_its_scores_are_the_best(
+    overfitting, train, tmp_path, patience, is_resumed, samples
+):
+    job = overfitting.replace({"train.early_stopping": patience, "output.eval_generate": samples})
+    if is_resumed:
         best = train(job.replace({"output.path": tmp_path / "unbroken"})).summary["best_step"]
         with pytest.raises(StoppedError):
             train(job, signal_at(best + 1))
@@ -48,7 +50,7 @@ def test_with_early_stopping_the_model_and_its_scores_are_the_best(overfitting, 
     best = min(losses, key=losses.get)
     assert summary["steps"] == min(best + patience, 9) and losses[best] < losses[summary["steps"]] - 0.01
     assert (summary["best_step"], summary["model_step"], summary["eval"]["step"]) == (best, best, best)
-    assert summary["eval"]["samples"] and list(losses) == list(range(1, summary["steps"] + 1))
+    assert len(summary["eval"]["samples"]) == samples and list(losses) == list(range(1, summary["steps"] + 1))
     exported = orchestrator.export(run, tmp_path / "out", quiet=True)
     scores = [summary["eval"]["loss"], plain_loss(run.model_path, UNLIKE), plain_loss(exported, UNLIKE)]
     assert scores == pytest.approx([losses[best]] * 3, rel=1e-5)
