@@ -10,24 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from orchestrator import Job, Run
+from benchmarks.chaos import make_job
+from orchestrator import Run
 from tests.support.command import Running, curve
 from tests.support.hub import hub_of
 from tests.support.spot import lose_a_machine_with_warning
-from tests.support.tiny import save_model, uneven_rows, write_rows
 
 OUTAGE_SECONDS = 120
-
-
-def make_job(folder):
-    rows = write_rows(folder / "rows.jsonl", uneven_rows(60))
-    return Job(
-        task="sft",
-        model={"path": str(save_model(folder / "model"))},
-        data={"train": str(rows), "prompt": "{question}=", "completion": "{answer}"},
-        train={"batch_size": 6, "steps": 5, "learning_rate": 1e-4, "schedule": "constant", "precision": "fp32"},
-        output={"path": str(folder / "run")},
-    )
 
 
 def run_from_the_hub(job, status, first_file):
@@ -76,7 +65,8 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(parts))
     for part in parser.parse_args().parts:
         with tempfile.TemporaryDirectory() as scratch:
-            parts[part](make_job(Path(scratch)))
+            # No periodic checkpoint is due, so only a warning can save the steps.
+            parts[part](make_job(Path(scratch)).replace({"output": {"path": f"{scratch}/run"}}))
 
 
 if __name__ == "__main__":
