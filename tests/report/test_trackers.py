@@ -10,6 +10,7 @@ import pytest
 import orchestrator
 from orchestrator import JobError, StoppedError
 from orchestrator.report.trackers import feed, libraries
+from tests.runtime.test_scores import OVERFITTING, UNLIKE
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,18 @@ def test_tensorboard_has_each_step_once(tracked):
     events = EventAccumulator(f"{tracked.path}/tensorboard").Reload()
     assert_has_the_losses(tracked, [(it.step, it.value) for it in events.Scalars("train/loss")])
     assert [it.step for it in events.Scalars("eval/loss")] == [0, 4]
+
+
+def test_the_best_scores_and_those_without_overlap_are_sent(tiny_job, tiny_rows):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    keys = {"data.eval": [*UNLIKE * 3, tiny_rows["train"][0]], "train.early_stopping": 2}
+    run = orchestrator.run(tiny_job({**OVERFITTING, **keys, "output.trackers": "tensorboard"}), ray=False, quiet=True)
+    events, summary = EventAccumulator(f"{run.path}/tensorboard").Reload(), run.summary
+    (best,) = events.Scalars("best/loss")
+    assert (best.step, best.value) == (summary["steps"], pytest.approx(summary["eval"]["loss"]))
+    apart = {it.step: it.value for it in events.Scalars("eval_without_overlap/loss")}
+    assert apart[summary["model_step"]] == pytest.approx(summary["eval"]["overlap"]["scores_without"]["loss"])
 
 
 def test_mlflow_has_one_finished_run_with_the_jobs_keys(tracked):
