@@ -11,7 +11,7 @@ from orchestrator.data.examples import Examples
 from orchestrator.engine.assignment import Assignment, Order
 from orchestrator.engine.compiling import compile_layers
 from orchestrator.engine.evaluation import evaluating
-from orchestrator.engine.memory import MemoryMeter, memory_cap, return_freed_tensors
+from orchestrator.engine.memory import MemoryMeter, arrange_heap, memory_cap
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.rehearsal import idle_step
 from orchestrator.engine.step import Learner
@@ -34,14 +34,14 @@ def measure_plans(assignment: Assignment, device: torch.device, emit: Listener, 
     eval_sets = [Examples(encoded.shards) for encoded in assignment.data.evals.values()]
     import_what_idles(assignment)
     is_capped = job.resources.device_memory is not None
-    return_freed_tensors(device, at_once=assignment.plan.trades_speed_for_memory)
+    arrange_heap(device, assignment.plan, is_capped)
     with memory_cap(device, trial.memory_limit, exact=is_capped):
         meter = MemoryMeter(device)
         with closing(load_backend(blueprint, job, assignment.plan, ranks)) as backend:
             loading_peak = meter.peak_bytes()
             for plan in _ordered(order):
                 backend.network.recompute(plan.recompute)
-                return_freed_tensors(device, at_once=is_capped or plan.trades_speed_for_memory)
+                arrange_heap(device, plan, is_capped)
                 meter.restart()
                 learner = Learner(objective_for(job, blueprint.model.config, plan.packing), backend, plan, ranks)
                 if plan.compile and not backend.network.is_compiled:

@@ -17,8 +17,11 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from orchestrator.spec.plan import Plan
+
 # glibc's `mallopt`.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -3, -4, -6
+_USUAL_MMAP_MAX = 65536
 _CACHED_STACKS = 4
 
 
@@ -63,6 +66,18 @@ def return_freed_tensors(device: torch.device, at_once: bool) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**14 if at_once else 2**25)  # the second is where glibc's own would end up
         libc.mallopt(_M_TRIM_THRESHOLD, 2**17 if at_once else 2**26)
+        libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+
+
+def arrange_heap(device: torch.device, plan: Plan, is_capped: bool) -> None:
+    """Each page that goes back to the system costs a fault when it is next used, so a plan with room keeps them."""
+    at_once = is_capped or plan.trades_speed_for_memory
+    return_freed_tensors(device, at_once)
+    if device.type == "cpu" and not at_once and plan.keep_gathered and plan.workers > 1:
+        # Every step frees and gathers all the weights, so even the largest blocks stay.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from orchestrator.engine.checkpointing import ShareWriter
 from orchestrator.engine.evaluation import Examiner, evaluating
 from orchestrator.engine.kernels import KernelChoice
 from orchestrator.engine.loop import Loop, Surroundings
-from orchestrator.engine.memory import MemoryMeter, memory_cap, return_freed_tensors
+from orchestrator.engine.memory import MemoryMeter, arrange_heap, memory_cap
 from orchestrator.engine.optimizer import FUSED_ADAMW
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.step import Learner
@@ -43,7 +43,7 @@ def work(
     import_what_idles(assignment)
     with ExitStack() as stack:
         writer = stack.enter_context(closing(ShareWriter(folder.checkpoints, ranks, emit)))
-        return_freed_tensors(device, at_once=plan.trades_speed_for_memory)
+        arrange_heap(device, plan, is_capped=job.resources.device_memory is not None)
         stack.enter_context(memory_cap(device, job.resources.device_memory))
         meter = MemoryMeter(device)
         backend = stack.enter_context(closing(load_backend(blueprint, job, plan, ranks, tell)))

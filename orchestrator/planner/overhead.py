@@ -8,12 +8,16 @@ from orchestrator.storage.transfer import MOST_BYTES_IN_FLIGHT, UPLOAD_BLOCK_BYT
 
 GPU_ALLOCATOR_SLACK = 0.12
 """Reserved over allocated memory. Published runs show 12–24%; near its limit, torch gives back what it can."""
-HEAP_SLACK = 1 / 3
-"""Where the C library is left to keep freed blocks: about this share of the tensors that come and go."""
+HEAP_SLACK = 0.7
+"""Where the C library is left to keep freed blocks: this share of the tensors that come and go. Runs show 0.2–0.7."""
 
+# The margins. `docs/planning.md` has the measurements that they follow from.
 GPU_ERROR = 0.04
+"""The median error on published runs."""
 CPU_ERROR = 0.01
+"""No run under a cap has taken more over its prediction."""
 HEAP_ERROR = 0.25
+"""The same for runs in which the C library keeps freed blocks."""
 
 # Assumed. `make gpu-check` measures the first and the last.
 _GPU_CONTEXT = 512 * MIB
@@ -23,7 +27,7 @@ IDLE_GPU_WORKER = 5 * GIB // 2
 # RAM, rounded up.
 IDLE_CPU_WORKER = 3 * GIB // 4
 RAY_ON_A_NODE = GIB
-_GLOO_SEGMENTS = 2 * MIB  # through which it passes a sum around the ring
+_GLOO_SEGMENTS = 2 * MIB  # through which a sum passes from rank to rank
 _BLOCKS_IN_HAND = 3  # the one that is read, the one before it, and the store's unfinished part
 
 

@@ -33,6 +33,7 @@ _ENGINE_SECONDS = 2e-3  # DeepSpeed, for each micro-batch
 _CPU_CORE_FLOPS, _HOST_MEMORY_RATE, _LOOPBACK_RATE, _NVME_RATE = 50e9, 15e9, 1e9, 2e9
 _ETHERNET_RATE, _FABRIC_RATE = 3e9, 50e9  # between nodes of PCIe cards, and of cards with links of their own
 _UPDATE_TRAFFIC = 40  # bytes read and written for each element, in clipping and Adam
+_PASSES_OF_REDUCING = 7  # ZeRO-3 reads and writes a gradient to bucket, lay out and divide it, and then keeps its part
 _SAMPLED_EXAMPLES = 256
 _FEWEST_TRACED_TOKENS = 256  # with fewer, a layer's products would not yet count as large ones
 
@@ -91,7 +92,7 @@ class Speedometer:
         once = plan.keep_gathered * model.weight_bytes * fetching
         at_each_use = released * model.weight_bytes * 2 * micro_batches * fetching
         gradients = model.gradient * model.trained_elements * micro_batches
-        reducing = gradients * exchanging * (1 if self._on_gpu else 2)  # gloo sums them all on every rank
+        reducing = gradients * (exchanging + _PASSES_OF_REDUCING / rates.memory)
         if plan.offload_optimizer != "none":  # sums come back to the device to be added to
             reducing += gradients * (2 - 1 / micro_batches) / plan.workers / rates.host_link
         waiting = released * uses * _CALL_SECONDS if fetching and not plan.prefetch else 0

@@ -1,5 +1,6 @@
 """`tune` on a private Ray, with real allocation failures and kills."""
 
+import shutil
 import signal
 from pathlib import Path
 
@@ -19,7 +20,8 @@ def wide_job(tiny_job, tiny_model, tmp_path):
     return lambda overrides=None: tiny_job(keys | (overrides or {}))
 
 
-SHARDED = {"resources.workers": 2, "plan.zero": 3, "plan.recompute": 0.0, "resources.device_memory": "88MiB"}
+ONE_SETUP = {"zero": 3, "prefetch": True, "keep_gathered": 0.0, "packing": True, "recompute": 0.0}
+SHARDED = {"resources.workers": 2, "plan": ONE_SETUP, "resources.device_memory": "88MiB"}
 
 
 def test_a_search_over_zero_3_plans_in_which_a_trial_runs_out_of_memory(wide_job, tmp_path):
@@ -49,6 +51,20 @@ def test_run_with_tune_counts_a_killed_trial_as_not_fitting_and_learns_the_same(
     assert summary["recoveries"] == []
     untuned = train(wide_job({"plan.micro_batch": 1}))
     assert curve(running.folder.metrics()) == pytest.approx(curve(untuned.metrics), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_long_job_is_measured_packed_and_padded_compiled_and_not(tiny_job, tmp_path):
+    keys = {"train.steps": 10**7, "plan.micro_batch": 5, "plan.recompute": 0.0, "data.eval": None}
+    with Running(tiny_job(keys | {"output.cache": str(tmp_path / "cache")}), verb="tune") as running:
+        trials = running.result()["trials"]
+    assert all(trial["fits"] for trial in trials)
+    assert {trial["plan"]["packing"] for trial in trials} == {True, False}
+    assert {(trial["plan"]["compile"], trial["compile_seconds"] > 0) for trial in trials} == {
+        (True, True),
+        (False, False),
+    }
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import groups
 from torch import nn
 
+from orchestrator.engine.backends import gloo
 from orchestrator.engine.backends.base import StateSlice
 from orchestrator.spec.errors import RunError
 
@@ -35,6 +36,9 @@ def join_process_group(device: torch.device, timeout: timedelta) -> None:
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes this for the device's number
         os.environ.setdefault("DS_ALLOW_DEPRECATED_FP16", "1")  # else it refuses fp16 on Pascal cards
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), auto_mpi_discovery=False)
+    if device.type == "cpu":
+        backend = deepspeed.comm.comm.cdb
+        backend.all_gather_function, backend.reduce_scatter_function = gloo.all_gather, gloo.reduce_scatter
     # DeepSpeed reduces gradients on a group of its own, which it would make with the backend's default timeout.
     # It also keeps that group for good, though each run in one process has a world of its own.
     if groups._WORLD_GROUP not in torch.distributed.distributed_c10d._world.pg_map:

@@ -28,18 +28,19 @@ class _Request:
     """Weights that share a block are all copied out of it at the first use of any, and it stays until the last."""
     used: int = 0
 
-    def held(self, gloo_copies: bool) -> int:
-        """Elements, without those of the present use. gloo's copy lasts for as long as the slowest rank is behind."""
+    @property
+    def held(self) -> int:
+        """Elements, without those of the present use."""
         if not self.used:
-            return self.elements * (2 if gloo_copies else 1)
+            return self.elements
         return self.elements - self.used + (self.elements if self.is_copied_out else 0)
 
 
 def gathered_elements(
-    timeline: Timeline, is_always_whole: Callable[[Weight], bool], bucket: int, from_peers: bool, on_gpu: bool
+    timeline: Timeline, is_always_whole: Callable[[Weight], bool], bucket: int, from_peers: bool
 ) -> Iterator[tuple[int, int]]:
     """For each stretch: those held during it, and at its opening. `bucket` is 0 where nothing is prefetched."""
-    held = _prefetching(list(_uses(timeline, is_always_whole)), bucket, from_peers, on_gpu)
+    held = _prefetching(list(_uses(timeline, is_always_whole)), bucket, from_peers)
     during = 0
     for stretch in timeline:
         if stretch.opening in _USES:
@@ -66,25 +67,18 @@ def _uses(timeline: Timeline, is_always_whole: Callable[[Weight], bool]) -> Iter
             previous = weights
 
 
-def _prefetching(uses: list[_Use], bucket: int, from_peers: bool, on_gpu: bool) -> Iterator[tuple[int, int]]:
-    """For each use: what is held until the next one, and what is held while it waits for its weights."""
+def _prefetching(uses: list[_Use], bucket: int, from_peers: bool) -> Iterator[tuple[int, int]]:
+    """For each use: what is held until the next one, and what is held while it takes its weights."""
     requests: deque[_Request] = deque()
     ahead = requested = 0
-    gloo_copies = from_peers and not on_gpu
-
-    def in_requests() -> int:
-        return sum(request.held(gloo_copies) for request in requests)
-
     for number, use in enumerate(uses):
         if number < ahead:
-            waiting = use.present - use.fetched + in_requests()
             requested -= use.fetched
             requests[0].used += use.fetched
-            opening = max(waiting, use.present + in_requests())
-            if number + 1 == requests[0].end:
-                requests.popleft()
-        else:
-            ahead, opening = number + 1, use.present + (use.fetched if gloo_copies else 0)
+        ahead = max(ahead, number + 1)
+        opening = use.present + sum(request.held for request in requests)
+        if requests and number + 1 == requests[0].end:
+            requests.popleft()
         start, new = ahead, 0
         while ahead < len(uses) and new < min(bucket, 2 * bucket - use.present - requested):
             new, ahead = new + uses[ahead].fetched, ahead + 1
@@ -92,4 +86,4 @@ def _prefetching(uses: list[_Use], bucket: int, from_peers: bool, on_gpu: bool) 
             is_shared = new > max(later.fetched for later in uses[start:ahead])
             requests.append(_Request(ahead, new, is_copied_out=is_shared and from_peers))
             requested += new
-        yield use.present + in_requests(), opening
+        yield use.present + sum(request.held for request in requests), opening

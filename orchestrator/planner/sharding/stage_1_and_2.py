@@ -57,10 +57,7 @@ class _FlatPartition(Sharding):
             scratch = norm + self.itemsize * self.largest
         else:
             scratch = max(norm, self.inventory.gradient * self.shard)  # they are flattened for the optimizer
-        updating = Usage(gradients=self.own_gradients(max(self.overlapping)), buffers=scratch)
-        # Then the ranks exchange their new weights, which gloo gathers in a copy of them all.
-        exchanging = Usage(buffers=self.itemsize * self.elements * (self.plan.workers > 1 and not self.on_gpu))
-        return largest_of([updating, exchanging])
+        return Usage(gradients=self.own_gradients(max(self.overlapping)), buffers=scratch)
 
 
 class Stage1(_FlatPartition):

@@ -58,7 +58,7 @@ class Stage3(Sharding):
         if not self._gathers:
             return repeat((0, 0), len(timeline))
         from_peers = self.plan.workers > 1
-        elements = gathered_elements(timeline, self._is_always_whole, self._prefetch_bucket, from_peers, self.on_gpu)
+        elements = gathered_elements(timeline, self._is_always_whole, self._prefetch_bucket, from_peers)
         return ((self.itemsize * during, self.itemsize * opening) for during, opening in elements)
 
     def _reduced(self, timeline: Timeline) -> Iterator[tuple[int, int]]:
@@ -77,8 +77,8 @@ class Stage3(Sharding):
         return self._part(weight.elements) * weight.itemsize if self.plan.offload_parameters == "none" else 0
 
     def saving(self) -> Usage:
-        """One parameter at a time is gathered and cloned; gloo gathers it through a copy."""
-        return Usage(buffers=self.itemsize * self.largest * (2 if self.on_gpu else 3))
+        """One parameter at a time is gathered and cloned."""
+        return Usage(buffers=2 * self.itemsize * self.largest)
 
     @property
     def _weights_leave(self) -> bool:
@@ -130,8 +130,8 @@ class Stage3(Sharding):
         return parts + self.pinned(self.itemsize * self.shard) * self.on_gpu
 
     def _reducing(self, elements: int, alone: bool) -> int:
-        """Bytes that reducing takes: the gradients are widened, laid out by rank, and by gloo copied once more."""
-        copies = (alone and self.widens) + (not alone or elements % self.plan.workers > 0) + (not self.on_gpu)
+        """Bytes that reducing takes: the gradients are widened, and laid out by rank."""
+        copies = (alone and self.widens) + (not alone or elements % self.plan.workers > 0)
         return elements * (self.itemsize * alone + self.inventory.gradient * copies)
 
     def _checking_gradients(self) -> int:
