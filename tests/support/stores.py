@@ -34,6 +34,7 @@ class Disk:
         self._folder = folder
 
     def uri(self, key):
+        (self._folder / key).parent.mkdir(parents=True, exist_ok=True)
         return str(self._folder / key)
 
     def keys(self):
