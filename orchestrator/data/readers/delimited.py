@@ -8,12 +8,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from orchestrator.data.columns import folded
+from orchestrator.data.readers.stray_quotes import Record, without_swallowed_rows
 from orchestrator.data.readers.streams import Reading
 from orchestrator.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, shown
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_SEARCHED_FOR_HEADER = 20
-_MOST_CELLS_REMEMBERED, _LONGEST_CELL_REMEMBERED = 5000, 200  # enough for a column of labels
 _EXCEL_HINT = re.compile(r"sep=(.)\n")
 
 
@@ -21,15 +21,6 @@ class _Table(NamedTuple):
     delimiter: str
     first_line: int
     """The index of the header's line, or without a header that of the first row."""
-
-
-class _Joined(NamedTuple):
-    """A row that a quoted cell spreads over several lines."""
-
-    lines: list[str]
-    cells: list[str]
-    delimiter: str
-    is_padded: bool
 
 
 def read_delimited(reading: Reading) -> Iterator[Row]:
@@ -42,14 +33,16 @@ def read_delimited(reading: Reading) -> Iterator[Row]:
             reading.note("above_header", number)
 
     records = _records(reading, table, chain(top[table.first_line :], lines), _is_padded(reading, table, top))
-    number, header = (0, reading.spec.columns) if reading.spec.columns else next(records, (0, []))
+    if reading.spec.quoted is None:
+        records = without_swallowed_rows(reading, records, table.delimiter)
+    number, _, header = (0, [], reading.spec.columns) if reading.spec.columns else next(records, Record(0, [], []))
     names = [name.strip() for name in header]
     if repeated := [name for name, times in Counter(filter(None, names)).items() if times > 1]:
         raise reading.error(number, f"two columns are called {shown(repeated[0])}. Rename one.")
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     folded_names = list(map(folded, names[:width]))
 
-    for number, cells in records:
+    for number, _, cells in records:
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise reading.error(
                 number,
@@ -98,8 +91,8 @@ def _is_padded(reading: Reading, table: _Table, top: Sequence[str]) -> bool:
     return bool(later_names) and all(name.startswith(" ") for name in later_names)
 
 
-def _records(reading: Reading, table: _Table, lines: Iterable[str], padded: bool) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the line on which it begins."""
+def _records(reading: Reading, table: _Table, lines: Iterable[str], padded: bool) -> Iterator[Record]:
+    """The rows that are not blank."""
     of_row: list[str] = []
 
     def remembered() -> Iterator[str]:
@@ -109,15 +102,11 @@ def _records(reading: Reading, table: _Table, lines: Iterable[str], padded: bool
 
     quoting: Any = csv.QUOTE_NONE if reading.spec.quoted is False else csv.QUOTE_MINIMAL
     reader = csv.reader(remembered(), delimiter=table.delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
-    number, last_cells = table.first_line + 1, set[str]()
+    number = table.first_line + 1
     try:
         for cells in reader:
-            if len(last_cells) < _MOST_CELLS_REMEMBERED and cells and len(cells[-1]) < _LONGEST_CELL_REMEMBERED:
-                last_cells.add(cells[-1].strip())
-            if len(of_row) > 1 and reading.spec.quoted is None:
-                _review_joined_lines(reading, number, _Joined(of_row, cells, table.delimiter, padded), last_cells)
             if any(cell.strip() for cell in cells):
-                yield number, cells
+                yield Record(number, of_row.copy(), cells)
             number += len(of_row)
             of_row.clear()
     except csv.Error as error:
@@ -126,27 +115,3 @@ def _records(reading: Reading, table: _Table, lines: Iterable[str], padded: bool
             "if this file quotes no cells, set {path: ..., quoted: false}."
         )
         raise reading.error(number, TOO_LARGE if "field limit" in str(error) else stray_quote) from None
-
-
-def _review_joined_lines(reading: Reading, number: int, joined: _Joined, last_cells: set[str]) -> None:
-    """In a file that knows no quoting, a stray quotation mark swallows the rows up to the next one.
-
-    The sign of that is a row of several lines, each of which would be a row by itself. Prose can look the same, but
-    has spaces after its commas.
-    """
-    rows = [line.removesuffix("\n").split(joined.delimiter) for line in joined.lines if line.strip()]
-    width = len(joined.cells)
-    are_rows = width > 1 and len(rows) > 1 and all(len(row) == width for row in rows)
-    later_cells = [cell for row in rows[:-1] for cell in row[1:]]
-    is_prose = not joined.is_padded and any(not cell or cell[0].isspace() for cell in later_cells)
-    swallows_whole_row = len(rows) > 2 and any(cell.count("\n") > 1 for cell in joined.cells)
-    if are_rows and not is_prose and (swallows_whole_row or rows[0][-1].strip() in last_cells):
-        raise reading.error(
-            number,
-            f"a quotation mark opens a cell here and the next closes it on line {number + len(joined.lines) - 1}, so "
-            f"{len(rows):,} lines that each look like a row would be read as one. If they are rows, set {{path: ..., "
-            "quoted: false}, or put such cells in quotes and double the marks in them. If they are one cell, set "
-            "quoted: true.",
-        )
-    if joined.delimiter == "\t" or (are_rows and (swallows_whole_row or not is_prose)):
-        reading.note("joined_lines", number)

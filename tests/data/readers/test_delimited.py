@@ -76,11 +76,47 @@ def test_two_columns_of_one_name_are_refused(tmp_path):
         cells_of(written(tmp_path / "a.csv", "prompt,completion,prompt\na,b,c\n"))
 
 
-def test_stray_quotes_in_a_tsv_swallow_no_row_in_silence(tmp_path):
-    path, tally = written(tmp_path / "a.tsv", 'prompt\tcompletion\n"open\tx\nclosed"\ty\n'), Tally()
-    assert len(cells_of(path, tally)) == 1
-    assert tally.places == {"joined_lines": [(0, 2)]}
-    assert records_of(path, quoted=False) == [Pair('"open', "x"), Pair('closed"', "y")]
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt\tcompletion\n"open\tx\nclosed"\ty\n',
+        'prompt,completion\n"never came,a\na bolt of 3",b\n',
+        'prompt,completion\nnever came,"\ntoo slow,"\n',
+        'completion,prompt\na,"never came\nb,a bolt of 3"\n',
+        'prompt,completion\n"never came, a\na bolt of 3", b\nbye, c\n',
+        'prompt,note,completion\n"never came,,a\na bolt of 3",,b\nbye,,c\n',
+        'prompt,completion\n"never came,a\na bolt of 3",b\n"two\nlines",a\nbye,b\n',
+        'prompt,completion\n"never came,a\na bolt of 3",b\n"two\nlines",c\na nut of 2",d\n',
+    ],
+)
+def test_two_rows_that_stray_quotes_would_join_are_refused(tmp_path, text):
+    with pytest.raises(DataError, match=r"line 2: .*closes it on line 3"):
+        cells_of(written(tmp_path / "a.csv", text))
+
+
+@pytest.mark.parametrize("rest", ['too slow\na bolt of 3"\nbye', 'it says"\na nut of 2" is missing'])
+def test_stray_quotes_in_a_single_column_are_refused(tmp_path, rest):
+    path = written(tmp_path / "a.csv", f'text\nhello\n"never came\n{rest}\n')
+    with pytest.raises(DataError, match=r"line 3: .*quoted: false"):
+        cells_of(path, task="text")
+    assert cells_of(path, task="text", quoted=False)[1] == {"text": '"never came'}
+
+
+@pytest.mark.parametrize(
+    ("text", "is_in_doubt"),
+    [
+        ('text\n"roses are red\nviolets are blue"\nbye\n', True),
+        ('text\n"one\nand\n2"\n"yes, please"\n', False),
+        ('text\tid\n"two\nlines"\t1\nbye\t2\n', False),
+        ('text,id\n"1,000\n2,000\nin all",1\n"two\nlines",2\n', True),
+        ('text,id\n"yes,please\n",1\nbye,1\n', False),
+        ('text,id\n"a,""b""\nc",1\nbye,2\n', False),
+    ],
+)
+def test_a_cell_of_several_lines_is_read_and_named_only_if_it_may_be_rows(tmp_path, text, is_in_doubt):
+    tally = Tally()
+    assert len(cells_of(written(tmp_path / "a.csv", text), tally, task="text")) == 2
+    assert tally.places == ({"joined_lines": [(0, 2)]} if is_in_doubt else {})
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
