@@ -25,10 +25,16 @@ _ROWS_LOOKED_AT = 2000
 _FEWEST_ROWS_TO_HOLD_OUT, _FEWEST_EVAL_ROWS = 40, 10
 _QUESTIONS = ("question", "query", "problem", "prompt", "instruction", "input", "source", "article", "document")
 _ANSWERS = ("answer", "response", "solution", "completion", "output", "target", "summary")
-_CONTEXTS = ("system", "system_prompt", "context", "passage", "title", "instruction", "input", "article", "document")
+_CONTEXTS = (
+    *("system", "system_prompt", "context", "passage", "paragraph", "story", "title", "schema", "table"),
+    *("instruction", "input", "article", "document"),
+)
+_OPTION = re.compile(r"((option|choice)[ _]?)?[a-e]")
 _BESIDE_A_TEXT = ("subject", "headline", "question", "text_pair", "hypothesis")
 _NUMBERING = {"id", "idx", "uid", "uuid", "index", "unnamed"}
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment")
+_ABOUT_THE_LABEL = {*_LABELS, "target", "explanation", "rationale", "reason", "justification"}
+_FEWEST_ROWS_OF_A_CATEGORY = 3
 
 
 class _Guessable(Layouts):
@@ -48,9 +54,12 @@ def write_first_job(model: str, data: str, task: str | None, file: Path) -> Job:
     with source.naming_rows():
         rows = list(islice(source.all_rows(Tally()), _ROWS_LOOKED_AT))
     names = list(rows[0].cells) if rows else []
-    if not (guess := next((it for it in _guesses(names, [row.cells for row in rows]) if task in (None, it[0])), None)):
+    guesses = _guesses(names, [row.cells for row in rows])
+    guess = next((guess for guess in guesses if task in (None, guess[0])), None)
+    if not guess:
+        for_task = f" for {task}" if task else ""
         raise DataError(
-            f"{source.name} has {listed(names)}, which does not tell how to read it{f' for {task}' * bool(task)}. "
+            f"{source.name} has {listed(names)}, which does not tell how to read it{for_task}. "
             "Name its columns prompt and completion, or text and label; or write data.prompt and the like yourself, as "
             "in docs/data.md."
         )
@@ -69,25 +78,38 @@ def write_first_job(model: str, data: str, task: str | None, file: Path) -> Job:
 
 def _guesses(names: list[str], rows: Sequence[Cells] = ()) -> Iterator[tuple[str, dict[str, str]]]:
     """Tasks that these columns suit, the likeliest first, each with its keys of `data`."""
-    question, answer, label = (first_of(names, *usual) for usual in (_QUESTIONS, _ANSWERS, _LABELS))
+    question, answer, label = first_of(names, *_QUESTIONS), first_of(names, *_ANSWERS), _label_column(names)
     filled = [name for name in names if not any(is_missing(row.get(name)) for row in rows)]
     contexts = [name for name in names if folded(name) in _CONTEXTS and name not in (question, answer)]
     # Dolly's columns can be read without templates, but templates show the user what is done with them.
     is_dolly = first_of(names, "response") and not first_of(names, "output", "completion", "messages", "conversations")
-    for task in ("dpo", "multiple_choice", "sft"):
-        if Layouts(task, {}).can_read(names) and not (task == "sft" and is_dolly and set(contexts) <= set(filled)):
+    shows_templates = is_dolly and set(contexts) <= set(filled)
+    for task in ("dpo", "multiple_choice") if shows_templates else ("dpo", "multiple_choice", "sft"):
+        if Layouts(task, {}).can_read(names):
             yield task, {}
-    given = "".join(f"{name.capitalize()}: {{{name}}}\n" for name in contexts if name in filled)
+    # A context that only some rows have is read too: a null is then an error, where leaving it out would be none.
+    contexts = [name for name in contexts if name in filled or any(row.get(name) for row in rows)]
+    given = "".join(f"{name.capitalize()}: {{{name}}}\n" for name in contexts)
     if question and (choices := first_of(names, "choices", "options")) and (right := label or answer):
         prompt = f"{given}Question: {{{question}}}\nAnswer:"
         yield "multiple_choice", {"prompt": prompt, "choices": choices, "label": right}
+    options = "".join(f"{name}: {{{name}}}\n" for name in names if _OPTION.fullmatch(folded(name)))
     if question and answer:
-        prompt = f"{given}{question.capitalize()}: {{{question}}}\n{answer.capitalize()}:"
+        prompt = f"{given}{question.capitalize()}: {{{question}}}\n{options}{answer.capitalize()}:"
         yield "sft", {"prompt": prompt, "completion": f" {{{answer}}}"}
     if label and (texts := _inputs_of_classifier(names, label, rows)):
         yield "classification", {"text": "\n".join(f"{{{name}}}" for name in texts), "label": label}
     if Layouts("text", {}).can_read(names):
         yield "text", {}
+
+
+def _label_column(names: list[str]) -> str | None:
+    """One of the usual names or, beside a text, a name that ends in one, such as `airline_sentiment`."""
+    if label := first_of(names, *_LABELS):
+        return label
+    if not first_of(names, "text"):
+        return None
+    return next((name for name in names if folded(name).rpartition("_")[2] in ("label", "sentiment", "intent")), None)
 
 
 def _inputs_of_classifier(names: list[str], label: str, rows: Sequence[Cells]) -> list[str]:
@@ -98,7 +120,7 @@ def _inputs_of_classifier(names: list[str], label: str, rows: Sequence[Cells]) -
         if not (name == label or _words(name) & _NUMBERING or set(name) & set("{}") or is_mostly_empty):
             columns.append(name)
     unlike_label = [name for name in columns if folded(name) == "text" or not _tells_the_label(name, label, rows)]
-    texts = [name for name in unlike_label if not _words(name) & {*_LABELS, "target", folded(label)}]
+    texts = [name for name in unlike_label if not _words(name) & {*_ABOUT_THE_LABEL, folded(label)}]
     texts = texts or unlike_label or columns[:1]
     if first_of(texts, "text"):
         return [name for name in texts if folded(name) in ("text", *_CONTEXTS, *_BESIDE_A_TEXT)]
@@ -111,9 +133,13 @@ def _words(name: str) -> set[str]:
 
 
 def _tells_the_label(name: str, label: str, rows: Sequence[Cells]) -> bool:
-    """Whether the column is the label in other words: the two have the same few values, in step."""
+    """Whether the column is the label in other words, or a finer category from which the label follows."""
     pairs = {(repr(row.get(name)), repr(row.get(label))) for row in rows}
-    return len({value for value, _ in pairs}) == len({value for _, value in pairs}) == len(pairs) < len(rows)
+    values, labels = {value for value, _ in pairs}, {value for _, value in pairs}
+    if len(values) < len(pairs):  # some value goes with two labels
+        return False
+    is_finer = len(labels) > 1 and _FEWEST_ROWS_OF_A_CATEGORY * len(values) <= len(rows)
+    return is_finer or len(values) == len(labels) < len(rows)
 
 
 def _from(file: Path, path: Any) -> str:
@@ -126,10 +152,13 @@ def _text(task: str, keys: dict[str, str], model: str, data: str, rows: int, fil
     share = round(max(0.05, _FEWEST_EVAL_ROWS / max(rows, 1)), 2)
     # Lines of a text become fewer blocks.
     evaluates = rows >= (_ROWS_LOOKED_AT if task == "text" else _FEWEST_ROWS_TO_HOLD_OUT)
-    samples = "output:\n  eval_generate: 3   # answers that are shown before and after\n"
+    evaluation = f"eval: {share}" if evaluates else "# eval: 0.1"
+    samples = ""
+    if evaluates and task != "text":
+        samples = "output:\n  eval_generate: 3   # answers that are shown before and after\n"
     layout = "".join(f"  {key}: {_quoted(value)}\n" for key, value in keys.items())
     length = "blocks have 512" if task == "text" else "nothing is cut that the model can hold"
-    guessed = "  # Guessed from the columns; {name} stands for a column.\n" * bool(keys)
+    guessed = "  # Guessed from the columns; {name} stands for a column.\n" if keys else ""
     return f"""\
 # orchestrator check shows what is learned, plan whether it fits, and run trains. docs/job-keys.md has every key.
 task: {task}
@@ -138,12 +167,12 @@ model:
 adapter: {{type: lora, rank: 16}}   # without this line, all weights train
 data:
   train: {_quoted(data)}
-  {"" if evaluates else "# "}eval: {share if evaluates else 0.1}   # the share that is held out, or a file
+  {evaluation}   # the share that is held out, or a file
 {guessed}{layout}  # max_length: 1024   # tokens; left out, {length}
 train:
   batch_size: 16   # over all workers; how it is split is planned for you
   # epochs: 1   # the default; or steps: N
-{samples * (evaluates and task != "text")}"""
+{samples}"""
 
 
 def _quoted(text: str) -> str:

@@ -91,6 +91,11 @@ def test_classes_that_look_like_slips_are_named_before_training(tiny_model, tmp_
             "text",
             "{Customer message}",
         ),
+        ("premise,hypothesis,label,explanation", "p{n},h{n},{k},e{n}", "text", "{premise}\n{hypothesis}"),
+        ("tweet_id,airline_sentiment,text", "{n},k{k},s{n}", "label", "airline_sentiment"),
+        ("utterance,label,topic", "s{n},{k},t{finer}", "text", "{utterance}"),
+        ("question,A,B,answer", "q{n},a,b,A", "prompt", "Question: {question}\nA: {A}\nB: {B}\nAnswer:"),
+        ("schema,question,answer", "s{n},q{n},a{n}", "prompt", "Schema: {schema}\nQuestion: {question}\nAnswer:"),
         ("ItemID,Sentiment,SentimentText", "{n},{k},s{n}", "text", "{SentimentText}"),
         ("title,text,author,label", "t{n},s{n},a{n},{k}", "text", "{title}\n{text}"),
         (
@@ -103,9 +108,15 @@ def test_classes_that_look_like_slips_are_named_before_training(tiny_model, tmp_
     ],
 )
 def test_init_gives_the_model_its_context_and_never_the_label(tiny_model, tmp_path, header, row, key, template):
-    lines = [header, *(row.format(n=number, k=number % 2) for number in range(6))]
+    lines = [header, *(row.format(n=number, k=number % 2, finer=number % 4) for number in range(12))]
     job = orchestrator.init(tiny_model(), written(tmp_path / "a.csv", "\n".join(lines)), to=tmp_path / "job.yaml")
     assert (getattr(job.data, key), job.data.max_length) == (template, None)
+
+
+def test_init_does_not_leave_out_a_context_that_some_rows_lack(tiny_model, tmp_path):
+    rows = [{"context": context, "question": "q", "answer": "a"} for context in ("c", None)]
+    with pytest.raises(DataError, match="line 2: the column 'context' has no value"):
+        orchestrator.init(tiny_model(), written(tmp_path / "a.jsonl", rows), to=tmp_path / "job.yaml")
 
 
 def test_a_fraction_leaves_every_class_a_row_to_learn_from(tiny_model, tmp_path):
