@@ -12,6 +12,7 @@ _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "paramete
 _DECLARATION_KEYS = ("functionDeclarations", "function_declarations")
 _MAY_BE_NULL = ("default", "const", "example")
 _START_OF_CALLS = re.compile(r'<tool_call>|(\[\s*)?\{\s*"')
+_ENCODED_TWICE = re.compile(r'"\{.*\}"$')
 _BETWEEN_CALLS = re.compile(r"(\s|</?tool_call>)*")
 
 
@@ -31,6 +32,8 @@ def read_call(call: Any) -> dict[str, Any]:
             "Put all that the tool is to get into 'arguments'."
         )
     given = function[keys[0]] if keys else {}
+    if isinstance(given, str) and _ENCODED_TWICE.match(given):
+        given = parsed(given, "'arguments' of a tool call")
     # Most templates write the arguments as JSON themselves, and would quote text a second time.
     arguments = _as_json(parsed(given, "'arguments' of a tool call"))
     if isinstance(given, str) and isinstance(arguments, dict):

@@ -1,6 +1,8 @@
 """Chats as tools and APIs spell them, brought into the form that chat templates read."""
 
 import re
+from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from orchestrator.data.calls import calls_in_text, read_call, read_tools, without_padding
@@ -26,8 +28,17 @@ _FLAGS_OF_LEARNING = (
     *("train", "training", "trainable", "learn"),
 )
 _FLAGS_OF_SKIPPING = ("masked",)
-_LOOKS_LIKE_FLAG = re.compile(r"(^|_)(loss|train\w*|learn\w*|mask\w*|weights?|skip\w*|ignore\w*|supervise\w*)(_|$)")
-_RESPELT_KEYS = {"role", "from", "content", "value", "refusal", "tool_calls", "function_call", *_REASONING_KEYS}
+_LOOKS_LIKE_FLAG = re.compile(
+    r"(^|_)(loss|train\w*|learn\w*|mask\w*|weights?|skip\w*|ignore\w*|supervise\w*|exclude\w*|is_target)(_|$)"
+)
+_CALL_KEYS = ("tool_calls", "tool_call", "function_call")
+_RESPELT_KEYS = {"role", "from", "content", "value", "refusal", *_CALL_KEYS, *_REASONING_KEYS}
+_KNOWN_KEYS = {*_RESPELT_KEYS, *_FLAGS_OF_LEARNING, *_FLAGS_OF_SKIPPING, "tool_call_id", "parts", "label"}
+_OTHER_REASONING_KEYS = (
+    *("reasoning_details", "reasoning_text", "thinking_blocks", "thinking_content"),
+    *("think", "thoughts", "chain_of_thought", "cot"),
+)
+_OTHER_TOOL_KEYS = ("function_calls", "calls", "tool_use", "tool_uses", "tool_invocations", "tools", "functions")
 _KEYS_WITHOUT_MEANING = {"role", "content", REASONING, "tool_calls", "tool_call_id", "id", "type", "status"}
 _INLINE = re.compile(r"(\s*<think>\s*|(?=.*?\n</think>))(.*?)</think>(\s*)(.*)", re.DOTALL)
 
@@ -67,6 +78,15 @@ def other_keys(message: Message) -> list[str]:
     return [key for key in keys if key != "name"] if message["role"] == "tool" else keys
 
 
+def is_piece(message: Message, key: str) -> bool:
+    """Whether one of the `other_keys` holds reasoning, calls or tools, which must not be lost."""
+    name = _snake_case(key)
+    if not isinstance(message[key], str | list | dict):
+        return False
+    # Gateways give the reasoning both as text and in the form of the model's vendor.
+    return name in _OTHER_TOOL_KEYS or (name in _OTHER_REASONING_KEYS and REASONING not in message)
+
+
 def read_chat(
     turns: Any, column: str, *, tools: Any = None, system: str = "", given_turns: int = 0, options: Any = None
 ) -> Chat:
@@ -77,8 +97,11 @@ def read_chat(
     remarks = set()
     for number, turn in enumerate(turns, start=1):
         try:
+            turn = with_usual_keys(turn)
             for part in as_messages(turn):
                 message, flag = _message(part), _flag(part)
+                if flag is not False and message["role"] == "assistant":
+                    _refuse_inner_flags(turn)
                 is_learned = message["role"] == "assistant" and number > given_turns and flag is not False
                 if flag and message["role"] != "assistant" and "weight" not in part:  # many sets weight every turn 1
                     remarks.add("learned_prompt")
@@ -101,7 +124,7 @@ def read_chat(
             if not without_padding(call["function"], offered, is_padded):
                 remarks.add("null_arguments")
     trained = [index for index, is_learned in enumerate(learned) if is_learned]
-    return Chat(messages, trained, offered, _options(options), frozenset(remarks))
+    return Chat(_with_results_in_order(messages), trained, offered, _options(options), frozenset(remarks))
 
 
 def listed_turns(value: Any, column: str) -> list[Any]:
@@ -109,6 +132,25 @@ def listed_turns(value: Any, column: str) -> list[Any]:
     if not isinstance(turns, list):
         raise RowError(f"the column {shown(column)} holds {shown(turns)}, not a list of messages.")
     return turns
+
+
+def with_usual_keys(turn: Any) -> Any:
+    """`Role` is `role`, and `toolCalls` is `tool_calls`. Keys that mean nothing here keep their spelling."""
+    if not isinstance(turn, dict) or turn.keys() <= _KNOWN_KEYS:
+        return turn
+    respelt: Message = {}
+    for key, value in turn.items():
+        name = _snake_case(key) if _snake_case(key) in _KNOWN_KEYS else key
+        if respelt.get(name) is None:
+            respelt[name] = value
+        elif value not in (None, respelt[name]):
+            raise RowError(f"it has the key {shown(name)} in two spellings. Keep one.")
+    return respelt
+
+
+@lru_cache(maxsize=256)
+def _snake_case(key: Any) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key).strip()).lower()
 
 
 def _speaker(turn: Message) -> str:
@@ -121,7 +163,9 @@ def _message(turn: Message) -> Message:
         raise RowError(f"{shown(speaker)} is not a role. Use system, user, assistant or tool.")
     content = _one_of(turn, ("content", "value", "refusal"), "text")
     reasoning = _one_of(turn, _REASONING_KEYS, "reasoning")
-    calls = _one_of(turn, ("tool_calls", "function_call"), "calls")
+    calls = _one_of(turn, _CALL_KEYS, "calls")
+    if turn.get("channel") == "analysis" and _ROLES[speaker] == "assistant" and not reasoning:  # OpenAI's harmony
+        content, reasoning = "", content
     if speaker in _CALLERS and not calls:
         content, calls = calls_in_text(content)
     if content is None and not calls and not reasoning:
@@ -139,8 +183,12 @@ def _message(turn: Message) -> Message:
         inline = inline_reasoning(message["content"])
         if inline and inline.reasoning.strip() in ("", text.strip()):  # some exports have it in both places
             message["content"] = inline.text
+        elif inline and inline.opening:
+            raise RowError("it has reasoning both in a key of its own and in <think> tags. Keep one.")
         message[REASONING] = text
     others = {key: value for key, value in turn.items() if key not in _RESPELT_KEYS and value is not None}
+    if others.get("channel") in ("analysis", "final"):
+        del others["channel"]
     return message | {key: value for key, value in others.items() if not _is_flag(key, value)}
 
 
@@ -176,12 +224,32 @@ def _flag(turn: Message) -> bool | None:
 
 def _is_flag(key: str, value: Any) -> bool:
     """A label may also be a class of the message, which says nothing about learning it."""
-    return key in _FLAGS_OF_LEARNING or key in _FLAGS_OF_SKIPPING or (key == "label" and isinstance(value, bool))
+    if key == "label":
+        return str(value).lower() in ("true", "false")
+    return key in _FLAGS_OF_LEARNING or key in _FLAGS_OF_SKIPPING
+
+
+def _refuse_inner_flags(turn: Message) -> None:
+    """A turn that is learned must not say otherwise in one of its parts, or in an object such as its metadata."""
+    for key, value in turn.items():
+        if not isinstance(value, list | dict) or key in _CALL_KEYS:
+            continue
+        for inner in value if isinstance(value, list) else [value]:
+            if not isinstance(inner, dict):
+                continue
+            if key in _RESPELT_KEYS and inner.get("type") != "text":  # an answer may be any JSON
+                continue
+            for flag in _FLAGS_OF_LEARNING:
+                if truth_of(inner.get(flag)) is False:
+                    raise RowError(
+                        f"it has {flag}: {shown(inner[flag])} inside {shown(key)}, but only whole messages can be "
+                        "passed over. Give the message itself weight: 0, or remove that key."
+                    )
 
 
 def _may_be_flag(key: str, value: Any) -> bool:
     is_prose = isinstance(value, str) and truth_of(value) is None
-    return not is_prose and bool(_LOOKS_LIKE_FLAG.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()))
+    return not is_prose and bool(_LOOKS_LIKE_FLAG.search(_snake_case(key)))
 
 
 def _continues(previous: Message, turn: Message) -> bool:
@@ -200,6 +268,19 @@ def _joined(first: Message, second: Message) -> Message:
     if "tool_calls" in first:
         joined["tool_calls"] = first["tool_calls"] + second.get("tool_calls", [])
     return joined
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """APIs match results to calls by id, in any order. Most templates write no ids, so there the order tells."""
+    ordered: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message["role"]):
+        run = list(group)
+        if role == "tool" and ordered:
+            ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())]
+            if all(result.get("tool_call_id") in ids for result in run):
+                run.sort(key=lambda result: ids.index(result.get("tool_call_id")))
+        ordered += run
+    return ordered
 
 
 def _has_null_keys(turn: Message) -> bool:

@@ -176,8 +176,13 @@ def _sentence(source: Source, kind: str, tally: Tally) -> str:
         limit = {"limit": "the model's context", "raise_it": "Choose a model with a longer one"}
     unit, fate, remedy = (words.format(**limit) for words in _WORDS[kind])
     count = counts[kind]
-    amount = f"{count:,} of {counts['rows']:,} rows" if unit == "row" else f"{count:,} {unit}{'s' * (count > 1)}"
+    if unit == "row":
+        amount = f"{count:,} of {counts['rows']:,} rows"
+    else:
+        amount = f"{count:,} {unit}" if count == 1 else f"{count:,} {unit}s"
     first = source.describe(places[0])
     same_file = [str(number) for file, number in places[1:] if file == places[0][0] and number]
-    where = ", ".join([first, *same_file, *["..."] * (count > 1 + len(same_file))])
+    where = ", ".join([first, *same_file])
+    if count > 1 + len(same_file):
+        where += ", ..."
     return f"{amount} {fate} ({where}). {remedy}".strip()

@@ -107,19 +107,19 @@ def _shown(prepared: Prepared, part: Part, example: dict[str, Any]) -> list[Segm
     if task in ("text", "sft"):
         return _segments(tokenizer, example)
     if SEQUENCES not in example:
-        label = [Segment(text=prepared.labels[example["label"]], trained=True)] if prepared.labels else []
-        return [Segment(text=tokenizer.decode(example["input_ids"]) + " " * len(label), trained=False), *label]
+        text = tokenizer.decode(example["input_ids"])
+        if not prepared.labels:
+            return [Segment(text=text, trained=False)]
+        return [Segment(text=f"{text} ", trained=False), Segment(text=prepared.labels[example["label"]], trained=True)]
     segments, end = [], 0
     for number, length in enumerate(example[SEQUENCES]):
         arrays = ("target_ids",) if "target_ids" in example else ("input_ids", "trained")
         single = example | {name: example[name][end : end + length] for name in arrays} | {"length": length}
         *prompt, answer = _segments(tokenizer, single)
         words = ("rejected", "chosen") if task == "dpo" else ("wrong", "right")
-        segments += [
-            *prompt * (not number),
-            Segment(text=f"\n{words[number == example['label']]}: ", trained=False),
-            answer,
-        ]
+        if number == 0:
+            segments += prompt
+        segments += [Segment(text=f"\n{words[number == example['label']]}: ", trained=False), answer]
         end += length
     return segments
 

@@ -136,7 +136,10 @@ def test_calls_that_follow_each_other_are_one_turn():
 
 @pytest.mark.parametrize(
     "flag",
-    [{"loss": False}, {"train": "False"}, {"training": 0}, {"loss_mask": 0}, {"weight": "0"}, {"masked": True}],
+    [
+        *({"loss": False}, {"train": "False"}, {"training": 0}, {"loss_mask": 0}, {"weight": "0"}, {"masked": True}),
+        *({"Weight": 0}, {"lossMask": 0}, {"label": "False"}),
+    ],
     ids=str,
 )
 def test_a_turn_that_is_marked_as_not_to_be_learned_is_not(flag):
@@ -148,6 +151,11 @@ def test_a_turn_that_is_marked_as_not_to_be_learned_is_not(flag):
     [
         (ANSWERED | {"train_detail": [{"begin_offset": 0}]}, "the key 'train_detail'"),
         (ANSWERED | {"skipLoss": True}, "the key 'skipLoss'"),
+        (ANSWERED | {"exclude": True}, "the key 'exclude'"),
+        (ANSWERED | {"metadata": {"weight": 0}}, "weight: 0 inside 'metadata'"),
+        (ANSWERED | {"content": [{"type": "text", "text": "a", "train": False}]}, "train: False inside 'content'"),
+        (ANSWERED | {"content": THINK, "reasoning": "Other."}, "both in a key of its own and in <think> tags"),
+        (ANSWERED | {"Content": "No."}, "'content' in two spellings"),
         (ANSWERED | {"mask": 1}, "the key 'mask'"),
         (ANSWERED | {"loss": False, "weight": 1}, "another that it is not"),
         (ANSWERED | {"thinking": "a", "reasoning": "b"}, "reasoning in both"),
@@ -168,6 +176,65 @@ def test_what_only_resembles_a_flag_or_a_part_is_kept_as_it_is():
     found = [{"text": "Ada", "kind": "person"}]
     chat = record_of({"messages": [ASKED, {"role": "assistant", "content": found, "label": 0, "learner": "Bo"}]})
     assert (chat.trained, chat.messages[1]["content"]) == ([1], json.dumps(found))
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [{"Role": "Assistant", "Content": "Wait.", "reasoningContent": "Look.", "toolCalls": [CALL]}],
+        [{"role": "assistant", "content": "Wait.", "thinking": "Look.", "tool_call": CALL}],
+        [
+            {"role": "assistant", "channel": "analysis", "content": "Look."},
+            {"role": "assistant", "channel": "final", "content": "Wait."},
+            {"role": "tool_call", "content": CALL | {"arguments": json.dumps(json.dumps(ARGUMENTS))}},
+        ],
+    ],
+)
+def test_other_spellings_of_a_turns_keys_give_the_same_turn(turns):
+    calls = [{"type": "function", "function": CALL}]
+    expected = {"role": "assistant", "content": "Wait.", "reasoning_content": "Look.", "tool_calls": calls}
+    assert record_of({"conversation": [ASKED, *turns]}).messages == [ASKED, expected]
+
+
+def test_results_follow_the_order_of_the_calls_whose_ids_they_have():
+    turn = {"role": "assistant", "tool_calls": [CALL | {"id": name} for name in "abc"]}
+    results = [{"role": "tool", "tool_call_id": name, "content": name} for name in "cab"]
+    chat = record_of({"messages": [ASKED, turn, *results, ANSWERED]})
+    assert [message["content"] for message in chat.messages[2:]] == ["a", "b", "c", "Yes."]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [ASKED, ANSWERED | {"reasoning_details": [{"text": "Look."}]}]}, "has 'reasoning_details'"),
+        ({"messages": [ASKED, ANSWERED | {"function_calls": "weather()"}]}, "message 2 has 'function_calls'"),
+        ({"messages": [ASKED, ANSWERED], "weight": 0}, "the column 'weight'"),
+        ({"messages": [ASKED, ANSWERED] * 2, "loss_mask": [0, 0, 0, 1]}, "the column 'loss_mask'"),
+        ({"messages": [ASKED, ANSWERED, ASKED], "response": "No."}, "data.completion: '{response}'"),
+        ({"prompt": "a", "completion": "b", "label": "undesirable"}, "marks a bad answer"),
+    ],
+)
+def test_a_piece_or_a_mark_that_nothing_would_read_is_an_error(job, row, message):
+    with pytest.raises(DataError, match=message):
+        encoded(job([row], chat_template="plain"))
+
+
+def test_keys_and_columns_that_only_repeat_the_chat_are_no_error(job):
+    turn = ANSWERED | {"reasoning": "Look.", "reasoning_details": [{"text": "Look."}]}
+    row = {"messages": [ASKED, turn], "loss_mask": [0, 1], "response": "Yes."}
+    assert marked(job([row], chat_template="plain")) == [f"User:\nCold?\n\nAssistant:\n⟦{THINK}Yes.<|end|>⟧"]
+
+
+def test_a_table_may_hold_rows_of_several_layouts(job):
+    nulls = dict.fromkeys(["messages", "prompt", "completion"])
+    rows = [nulls | {"messages": [ASKED, ANSWERED]}, nulls | {"prompt": "Cold?", "completion": "Yes."}]
+    assert marked(job(rows, chat_template="plain")) == ["User:\nCold?\n\nAssistant:\n⟦Yes.<|end|>⟧"] * 2
+
+
+@pytest.mark.parametrize("column", ["history", "chat_history"])
+def test_the_history_beside_a_prompt_is_given_and_not_learned(column):
+    chat = record_of({column: [["Where?", "Oslo."]], "prompt": "Cold?", "completion": "Yes."})
+    assert (chat.messages, chat.trained) == ([*exchange("Where?", "Oslo."), ASKED, ANSWERED], [3])
 
 
 def calling(arguments, properties=None):
@@ -250,6 +317,8 @@ def test_a_null_instruction_is_no_part_of_a_bare_prompt():
     ("row", "data", "message"),
     [
         ({"frage": "Is it cold there?", **ANSWERS}, {}, "nothing reads 'frage'.*data.prompt: '{frage}'"),
+        ({"frage": "Cold?", **ANSWERS}, {}, "nothing reads 'frage'"),
+        ({"problem": "2+2=", **ANSWERS}, {}, "nothing reads 'problem'"),
         ({"chosen": "Q: Cold? Yes", "rejected": "Q: Cold? No"}, {"chat_template": "plain"}, "cannot become chats"),
         ({"prompt": "Warm?", **WHOLE}, {}, "both answers begin with another"),
         ({"prompt": "Cold?", **WHOLE, "chosen": [SYSTEM, *WHOLE["chosen"]]}, {}, "Give both answers the same prompt"),

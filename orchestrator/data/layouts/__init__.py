@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.data.columns import is_missing
 from orchestrator.data.excerpts import Excerpt
 from orchestrator.data.layouts.labelled import labelled_text, multiple_choice
 from orchestrator.data.layouts.preferences import preference
@@ -74,7 +75,9 @@ class Layouts:
             try:
                 names = tuple(row.cells)
                 if names not in chosen:
-                    layout = self._choose(row.cells)
+                    names = self._deciding_columns(row.cells)
+                if names not in chosen:
+                    layout = self._choose(names)
                     chosen[names] = layout, Unread([name for name in names if name not in layout.columns], self.task)
                 layout, unread = chosen[names]
                 records.append(layout.read(row.cells))
@@ -86,6 +89,12 @@ class Layouts:
             if self.needs_labels and unread.is_watching:  # rows that get predictions bring along whatever they like
                 unread.note(row, tally)
         return records
+
+    def _deciding_columns(self, cells: Cells) -> tuple[str, ...]:
+        """A table with rows of several layouts has the columns of all, and a row has nulls in those of the others."""
+        filled = tuple(name for name, cell in cells.items() if not is_missing(cell))
+        is_mixed = len(filled) < len(cells) and not self.can_read(list(cells)) and self.can_read(filled)
+        return filled if is_mixed else tuple(cells)
 
     def _choose(self, names: Names) -> Layout:
         request = Request(self.keys, self.has_chat_template, self.needs_labels, self.as_chats)

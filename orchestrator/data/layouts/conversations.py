@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from orchestrator.data.chats import listed_turns
+from orchestrator.data.chats import listed_turns, with_usual_keys
 from orchestrator.data.columns import first_of, is_missing, parsed
 from orchestrator.data.layouts.records import Names, Request
 from orchestrator.data.parts import text_of
@@ -12,8 +12,8 @@ from orchestrator.data.rows import Cells, RowError, shown
 
 WITH_TOOLS = " with tools"
 
-_BEGINS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
-_NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
+_BEGINS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -63,7 +63,8 @@ def messages_in(value: Any, column: str) -> list[Any] | None:
 
 
 def _is_message(item: dict[str, Any]) -> bool:
-    return bool(item.keys() & {"role", "from"}) and bool(item.keys() & {"content", "value", "parts", "tool_calls"})
+    keys = with_usual_keys(item).keys()
+    return bool(keys & {"role", "from"}) and bool(keys & {"content", "value", "parts", "tool_calls"})
 
 
 def transcript_in(text: str) -> list[dict[str, Any]] | None:
@@ -82,6 +83,10 @@ def turns_of(prompt: str, answer: str) -> tuple[list[Any], list[Any]]:
         return transcript[:-1], exchange("", answer.removeprefix(" "))[1:]
     question, reply = exchange(prompt, answer)
     return [question], [reply]
+
+
+def history_column(names: Names) -> str | None:
+    return first_of(names, "history", "chat_history", "conversation_history")
 
 
 def history_in(value: Any) -> list[Any]:

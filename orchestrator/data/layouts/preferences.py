@@ -6,10 +6,11 @@ from itertools import takewhile
 from typing import Any
 
 from orchestrator.data.chats import Message, listed_turns, read_chat
-from orchestrator.data.columns import as_text, find_column, first_of, optional_text, require_column
+from orchestrator.data.columns import as_text, find_column, first_of, folded, optional_text, require_column
 from orchestrator.data.layouts.conversations import (
     WITH_TOOLS,
     Setting,
+    history_column,
     history_in,
     messages_in,
     transcript_in,
@@ -31,7 +32,7 @@ def preference(request: Request, names: Names) -> Layout:
     prompt, prompt_columns = _prompt(request, [name for name in names if name not in (*of_chosen, *of_rejected)], names)
     taken = (*prompt_columns, *of_chosen, *of_rejected)
     setting = Setting.of(request, names, taken)
-    history = find_column("history", [name for name in names if name not in taken])
+    history = history_column([name for name in names if name not in taken])
     columns = (*taken, *setting.columns, *filter(None, [history]))
     unread = [name for name in names if name not in columns]
 
@@ -104,13 +105,23 @@ def _refuse_unread_prompt(cells: Cells, unread: list[str], answer: str) -> None:
         return
     for name in unread:
         text = cells[name]
-        is_sentence = isinstance(text, str) and (len(text.split()) >= _FEWEST_WORDS_OF_A_PROMPT or not text.isascii())
-        if (is_sentence or messages_in(text, name)) and str(text).strip() not in answer:
+        if _may_be_prompt(text, name) and str(text).strip() not in answer:
             raise RowError(
                 f"the row has no column that is known as a prompt, and nothing reads {shown(name)}. If that is the "
                 f"prompt, set data.prompt: {shown('{' + name + '}')}. If both answers begin with the prompt, say so "
                 "with data.chosen: '{chosen}'."
             )
+
+
+def _may_be_prompt(value: Any, column: str) -> bool:
+    if messages_in(value, column):
+        return True
+    if not isinstance(value, str):
+        return False
+    if folded(column) in ("problem", "task_description", "context") and value:
+        return True
+    # Some scripts have no spaces between words.
+    return len(value.split()) >= _FEWEST_WORDS_OF_A_PROMPT or value.endswith("?") or not value.isascii()
 
 
 def _with_shared_start(better: str, worse: str) -> Preference:
@@ -161,8 +172,7 @@ def _merged(prompt: list[Any], repeated: list[Any], are_distinct: bool = False) 
     if not prompt or not repeated:
         return prompt + repeated
     of_prompt, of_answers = [_gist(turn) for turn in prompt], [_gist(turn) for turn in repeated]
-    remaining = iter(of_answers)
-    if all(any(role == it[0] and text in it[1] for it in remaining) for role, text in of_prompt):
+    if _is_within(of_prompt, of_answers):
         return repeated
     for count in range(min(len(prompt), len(repeated)), 0, -1):
         if of_prompt[-count:] == of_answers[:count]:
@@ -175,6 +185,15 @@ def _merged(prompt: list[Any], repeated: list[Any], are_distinct: bool = False) 
         f"the prompt is {shown(of_prompt[-1][1])}, but both answers begin with another, {shown(of_answers[-1][1])}. "
         "Make them agree or, to use that of the answers, set data.prompt: ''."
     )
+
+
+def _is_within(turns: list[tuple[str, str]], others: list[tuple[str, str]]) -> bool:
+    """Whether each turn's text is part of one of the others, in the same role and order."""
+    remaining = iter(others)  # each search goes on where the last one ended
+    for role, text in turns:
+        if not any(role == other_role and text in other_text for other_role, other_text in remaining):
+            return False
+    return True
 
 
 def _gist(turn: Any) -> tuple[str, str]:

@@ -1,12 +1,21 @@
 """The layouts of `sft`: templates, prompt and completion, Alpaca, and chats."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.data.chats import Chat, read_chat
-from orchestrator.data.columns import as_text, find_column, first_of, listed, optional_text, require_column
-from orchestrator.data.layouts.conversations import WITH_TOOLS, Setting, exchange, history_in, messages_in, turns_of
+from orchestrator.data.columns import as_text, find_column, first_of, listed, optional_text, require_column, truth_of
+from orchestrator.data.layouts.conversations import (
+    WITH_TOOLS,
+    Setting,
+    exchange,
+    history_column,
+    history_in,
+    messages_in,
+    turns_of,
+)
 from orchestrator.data.layouts.records import Layout, Names, Pair, Request
-from orchestrator.data.rows import Cells, RowError
+from orchestrator.data.rows import Cells, RowError, shown
 
 __all__ = ["ALPACA", "ALPACA_AS_CHATS", "exchange", "supervised", "unanswered"]
 
@@ -19,6 +28,7 @@ _ALPACA_PREAMBLE = (
 )
 _ALPACA_WITH_INPUT = ", paired with an input that provides further context"
 _CHAT_LAYOUTS = {"conversations": "ShareGPT", "contents": "Gemini"}
+_MASKS = ("weight", "weights", "sample_weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
 
 
 def supervised(request: Request, names: Names) -> Layout:
@@ -40,8 +50,9 @@ def supervised(request: Request, names: Names) -> Layout:
     # These names are common beside the other layouts, so they count only where none of those fits.
     if dolly := _alpaca(request, names, "response"):
         return dolly
-    if find_column("contents", names):
-        return _chat(request, "contents", names)
+    for column in ("contents", "conversation"):
+        if find_column(column, names):
+            return _chat(request, column, names)
     advice = " For whole texts, use task: text." if find_column("text", names) else ""
     raise RowError(
         f"the row has {listed(names)}, which is no known layout (prompt and completion; instruction and "
@@ -67,19 +78,42 @@ def _templates(request: Request, names: Names) -> Layout:
 
 def _chat(request: Request, wanted: str, names: Names) -> Layout:
     column, setting = require_column(wanted, names, "messages"), Setting.of(request, names)
+    mask, answer = first_of(names, *_MASKS), first_of(names, "response", "answer", "output", "completion")
 
     def read(cells: Cells) -> Chat:
-        return read_chat(cells[column], column, **setting.read(cells))
+        chat = read_chat(cells[column], column, **setting.read(cells))
+        if request.needs_labels and mask:
+            _refuse_mask(chat, cells[mask], mask)
+        is_unanswered = bool(chat.messages) and chat.messages[-1]["role"] == "user"
+        if request.needs_labels and answer and is_unanswered and optional_text(cells, answer):
+            raise RowError(
+                f"the chat ends in the user's turn, and nothing reads {shown(answer)}. If that is the answer, set "
+                f"data.prompt: {shown('{' + column + '}')} and data.completion: {shown('{' + answer + '}')}. "
+                "Otherwise remove or rename the column."
+            )
+        return chat
 
     name = _CHAT_LAYOUTS.get(wanted, "messages") + (WITH_TOOLS if setting.tools else "")
     return Layout(name, read, (column, *setting.columns))
+
+
+def _refuse_mask(chat: Chat, mask: Any, column: str) -> None:
+    """A column may have a weight for the whole chat, or one for each message."""
+    weights = mask if isinstance(mask, list) else [mask]
+    if len(weights) == len(chat.messages):
+        weights = [weights[index] for index in chat.trained]
+    if any(truth_of(weight) is False for weight in weights):
+        raise RowError(
+            f"the column {shown(column)} seems to say that an answer is not learned, and is not read. Remove the row, "
+            "or give that message weight: 0. If the column means something else, rename it."
+        )
 
 
 def _alpaca(request: Request, names: Names, answer_column: str) -> Layout | None:
     instruction, output = find_column("instruction", names), find_column(answer_column, names)
     if not instruction or not output:
         return None
-    given, history = first_of(names, "input", "context"), find_column("history", names)
+    given, history = first_of(names, "input", "context"), history_column(names)
     setting, are_chats = Setting.of(request, names), request.has_chat_template or request.as_chats
 
     def read(cells: Cells) -> Pair | Chat:
@@ -117,25 +151,36 @@ def _prompt_and_completion(request: Request, names: Names) -> Layout | None:
     prompt, completion = find_column("prompt", names), find_column("completion", names)
     if not prompt or not completion:
         return None
-    setting = Setting.of(request, names)
+    setting, history = Setting.of(request, names), history_column(names)
 
     def read(cells: Cells) -> Pair | Chat:
-        return _pair_or_chat(request, cells[prompt], cells[completion], (prompt, completion), setting.read(cells))
+        earlier = history_in(cells[history]) if history else []
+        beside = setting.read(cells)
+        return _pair_or_chat(request, cells[prompt], cells[completion], (prompt, completion), beside, earlier)
 
-    return Layout("prompt and completion", read, (prompt, completion, *setting.columns), (prompt,))
+    columns = (prompt, completion, *setting.columns, *filter(None, [history]))
+    return Layout("prompt and completion", read, columns, (prompt,))
 
 
 def _pair_or_chat(
-    request: Request, given: Any, answer: Any, columns: tuple[str, str], beside: dict[str, Any]
+    request: Request,
+    given: Any,
+    answer: Any,
+    columns: tuple[str, str],
+    beside: dict[str, Any],
+    earlier: Sequence[Any] = (),
 ) -> Pair | Chat:
     asked = messages_in(given, columns[0])
     # Beside a plain prompt, JSON text is what the model is to write, whatever it looks like.
     answered = messages_in(answer, columns[1]) if asked or not isinstance(answer, str) else None
     pair = Pair("" if asked else as_text(given, columns[0]), "" if answered else as_text(answer, columns[1]))
-    if not (asked or answered or beside or request.as_chats):
+    if not (asked or answered or beside or earlier or request.as_chats):
         return pair
     prompt, reply = turns_of(*pair)
     prompt, reply = asked or prompt, answered or reply
     if reply[: len(prompt)] == prompt:  # the completion repeats the whole chat
         reply = reply[len(prompt) :]
+    if earlier and asked:
+        raise RowError("it has both a history and a prompt that is a chat. Move the history into the prompt.")
+    prompt = [*earlier, *prompt]
     return read_chat(prompt + reply, columns[0], given_turns=len(prompt), **beside)

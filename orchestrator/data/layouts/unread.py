@@ -9,11 +9,12 @@ from orchestrator.data.tally import Tally
 LIKELY_MEANT = {
     *("system", "system_prompt", "history", "context", "input", "instruction", "question", "passage", "documents"),
     *("reasoning", "reasoning_content", "thinking", "rationale", "tools", "functions", "chat_template_kwargs"),
-    *("weight", "loss_mask", "loss_scale", "mask"),
+    *("weight", "loss_mask", "loss_scale", "mask", "text_pair", "chat_history", "is_correct", "images"),
 }
 """Columns that tools read as part of an example, so that leaving one out is more likely a mistake than a choice."""
 
 _VERDICTS = ("label", "kto_tag")
+_VERDICTS_IN_WORDS = {"desirable": True, "undesirable": False, "chosen": True, "rejected": False}
 _NUMBER = re.compile(r"[\s\d.,:+-]*")
 
 
@@ -36,7 +37,7 @@ class Unread:
 def _note_verdict(row: Row, column: str, tally: Tally) -> None:
     """A 0 is a verdict only where the column has nothing but truth values, which all rows together tell."""
     value = row.cells[column]
-    truth = truth_of(value)
+    truth = _VERDICTS_IN_WORDS.get(str(value).strip().lower(), truth_of(value))
     if truth is None and not is_missing(value) and value != "":
         tally.counts["other_labels"] += 1
     elif truth is False:

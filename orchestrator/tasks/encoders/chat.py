@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.data.cache import key_of
-from orchestrator.data.chats import Chat, Message, other_keys
+from orchestrator.data.chats import Chat, Message, is_piece, other_keys
 from orchestrator.data.rows import RowError, shown
 from orchestrator.tasks.encoders.chat_frame import Frame, frame_of
 from orchestrator.tasks.encoders.chat_reasoning import answer_after, closes_reasoning, opens_reasoning, with_reasoning
@@ -97,10 +97,12 @@ class ChatFormat:
                 remarks.add("tool_details")
             if opens_reasoning(prompt) and answer.lstrip().startswith("</think>"):
                 remarks.add("no_reasoning")
-            header = self.frame.unprompted_header
-            text, start = prompt + answer, len(prompt) + (len(header) if answer.startswith(header) else 0)
-            continues = bool(passages) and text.startswith(passages[-1].text, 0, start)
-            passages.append(Passage(text, [*(passages.pop().spans if continues else []), (start, len(text))]))
+            text, start = prompt + answer, len(prompt)
+            if answer.startswith(self.frame.unprompted_header):
+                start += len(self.frame.unprompted_header)
+            continues_the_last = bool(passages) and text.startswith(passages[-1].text, 0, start)
+            earlier_spans = passages.pop().spans if continues_the_last else []
+            passages.append(Passage(text, [*earlier_spans, (start, len(text))]))
             if count % _TURNS_BETWEEN_LENGTH_CHECKS == 0 and is_overlong(text[:start]):
                 break
             is_long = count == 2 * _TURNS_IN_A_STRETCH and len(chat.trained) > 3 * _TURNS_IN_A_STRETCH
@@ -145,8 +147,13 @@ class ChatFormat:
 
     def _unread(self, chat: Chat, passages: list[Passage]) -> set[str]:
         unread = {name for name in chat.options or () if not self._renderer.reads(name)}
-        for message in chat.messages:
+        for number, message in enumerate(chat.messages, start=1):
             for key in other_keys(message):
+                if is_piece(message, key) and not self._renderer.reads(key):
+                    raise RowError(
+                        f"message {number} has {shown(key)}, which the chat template does not read. Put reasoning into "
+                        "reasoning_content, calls into tool_calls and tools into the column tools, or remove the key."
+                    )
                 value = message[key]
                 is_written = not isinstance(value, str) or any(value in passage.text for passage in passages)
                 if not (is_written and self._renderer.reads(key)):
@@ -281,7 +288,9 @@ def _refuse_misread(dialect: Dialect, messages: list[Message], outline: str) -> 
     """A template that expects text and gets an object prints it as Python does, with every mark in it."""
     if dialect.content_in_parts and ("[{'type': 'text'" in outline or '[{"type": "text"' in outline):
         raise PieceError("the chat template cannot read a message's content in parts.")
-    for message in messages if not dialect.arguments_as_text else ():
+    if dialect.arguments_as_text:
+        return
+    for message in messages:
         for call in message.get("tool_calls", ()):
             arguments = call["function"]["arguments"]
             if isinstance(arguments, dict) and arguments and repr(arguments) in outline:
