@@ -42,6 +42,9 @@ for name in sys.argv[1:]:
     except errors.OrchestratorError as error:
         found = str(error)
     print(json.dumps([name, [found, [it.message for it in heard if isinstance(it, events.Notice)]]]))
+
+from orchestrator.runtime.cluster.inspection import _why_hub_is_out_of_reach as why
+print(json.dumps(["inspected", [repr(why(ModelSpec(path=name))) for name in ("org/never", "org/private")]]))
 """
 
 
@@ -57,6 +60,8 @@ def fetched(tiny_model, tmp_path_factory):
     def trouble(repository, name):
         if repository == "org/never":
             return 429
+        if repository == "org/private":
+            return 401
         file, status = TROUBLES.get(repository, (None, None))
         failed[repository] += name == file
         return status if name == file and failed[repository] <= FAILURES else None
@@ -77,6 +82,11 @@ def test_the_right_files_come_after_a_wait_that_is_told(fetched, repository):
 
 def test_a_hub_that_stays_overloaded_is_named(fetched):
     assert "limits the rate of requests (429)" in fetched["org/never"][0]
+
+
+def test_a_node_that_joins_is_not_refused_for_an_overloaded_hub(fetched):
+    overloaded, private = fetched["inspected"]
+    assert overloaded == "None" and "401" in private
 
 
 def test_a_full_disk_is_named_at_once():

@@ -1,9 +1,12 @@
+import subprocess
+import sys
 import threading
 import time
 
 import pytest
 
 from orchestrator.runtime.cluster import spot
+from tests.support.cluster import local_cluster
 from tests.support.spot import metadata_service
 
 
@@ -19,3 +22,16 @@ def test_the_watch_ends_with_this_machines_warning_and_not_before(cloud, monkeyp
         service.warns = True
         watch.join(30)
         assert not watch.is_alive()
+
+
+@pytest.mark.slow
+def test_the_command_of_the_cluster_files_drains_the_node_that_it_runs_on():
+    ask = (
+        "import ray, sys; from orchestrator.runtime.cluster import nodes; ray.init(sys.argv[1]); print(nodes.offers())"
+    )
+    with local_cluster() as nodes, metadata_service() as service:
+        service.warns = True
+        command = [sys.executable, "-m", spot.__name__, "gcp", f"--address={nodes.address}", "--metadata", service.url]
+        subprocess.run(command, env=nodes.env, check=True, timeout=300)
+        offered = subprocess.run([sys.executable, "-c", ask, nodes.address], env=nodes.env, capture_output=True)
+    assert offered.stdout.split()[-1] == b"{}", offered.stderr
