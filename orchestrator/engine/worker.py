@@ -28,6 +28,7 @@ from orchestrator.storage.retry import explaining_storage
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.tasks.companions import save_companions, stop_tokens
 from orchestrator.tasks.encoders import tokenizer_for
+from orchestrator.tasks.end_of_turn import require_learnable_stop
 from orchestrator.tasks.objectives import objective_for
 
 
@@ -40,6 +41,8 @@ def work(
     tell(Phase(title="Loading the model"))
     blueprint, tokenizer, folder = Blueprint(job, tell), tokenizer_for(job), RunFolder(job.output.path)
     stops = stop_tokens(job, tokenizer, assignment.data.prompt_form)
+    if assignment.data.prompt_form == "chat" and not assignment.resume_from:
+        require_learnable_stop(job, blueprint.model, tokenizer)
     import_what_idles(assignment)
     with ExitStack() as stack:
         writer = stack.enter_context(closing(ShareWriter(folder.checkpoints, ranks, emit)))

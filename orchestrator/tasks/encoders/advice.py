@@ -37,6 +37,6 @@ def warnings_for(
     elif job.adapter and tokenizer.convert_tokens_to_ids(frame.stops[0]) not in ends:
         yield (
             f"The chat template closes turns with {frame.stops[0]!r}, which is not an end token in the model's config. "
-            "A base model has never been trained on it and an adapter leaves its embedding frozen, so the model may "
-            "never learn to stop. Start from the instruct model, train all weights, or set data.chat_template: plain."
+            "If the model was never trained on it, an adapter cannot learn to stop, and the run is refused once it has "
+            "the weights. Then start from the instruct model, train all weights, or set data.chat_template: plain."
         )
