@@ -61,7 +61,8 @@ def _drawn(shuffled: np.ndarray, count: int, may_take_all: bool) -> list[int]:
             count -= size
         if count == 0 or len(drawn) == most:
             break
-    return drawn or [groups[order][sizes[order].argmin()]]
+    smallest = groups[order][sizes[order].argmin()]
+    return drawn or [smallest]
 
 
 def documents_in(entry: Entry, origins: np.ndarray, is_chosen: np.ndarray, cache: Cache) -> Iterator[pa.RecordBatch]:

@@ -146,8 +146,9 @@ def _transcripts(better: str, worse: str) -> tuple[Any, Any]:
 def _chats(earlier: list[Any], prompt: Any, answers: tuple[Any, Any], beside: dict[str, Any]) -> Preference:
     better, worse = (_turns(answer, "assistant") for answer in answers)
     # Many sets repeat the prompt at the start of both answers.
-    pairs = zip(better[:-1], worse[:-1], strict=False)
-    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    shared = 0
+    while shared < min(len(better), len(worse)) - 1 and better[shared] == worse[shared]:
+        shared += 1
     given = _merged(_turns(prompt, "user"), better[:shared])
     if earlier:
         systems = len(list(takewhile(lambda turn: _gist(turn)[0] == "system", given)))

@@ -42,7 +42,8 @@ def _note_verdict(row: Row, column: str, tally: Tally) -> None:
         tally.counts["other_labels"] += 1
     elif truth is False:
         tally.note("undesirable", row.place)
-        tally.counts["false_labels"] += str(value).strip().lower() == "false"
+        if str(value).strip().lower() == "false":
+            tally.counts["false_labels"] += 1
 
 
 def _is_worth_naming(column: str, value: object) -> bool:

@@ -155,15 +155,19 @@ class Pieces:
             message = self.chat.messages[piece.message]
             if piece.kind == "system" or self._may_be_dropped(piece, turn):
                 continue
-            index = piece.message
-            while "tool_call_id" in message and index and self.chat.messages[index - 1]["role"] == "tool":
-                index -= 1
+            index = self._first_of_results(piece.message) if "tool_call_id" in message else piece.message
             position = (index, -1 if piece.kind == "reasoning" else piece.call)
             if piece.kind == "text" and index == latest[0]:  # before or after the calls
                 position = max(position, latest)
             if position < latest:
                 raise self._error("moves {} out of its order", piece, placed)
             latest = position
+
+    def _first_of_results(self, index: int) -> int:
+        """The index at which the run of tools' results begins that the message at `index` is in."""
+        while index and self.chat.messages[index - 1]["role"] == "tool":
+            index -= 1
+        return index
 
     def _require_roles(self, prompt: Slots, answer: Slots, opening: str, placed: int) -> None:
         has_opening = any(character.isalpha() for character in opening)  # a bare sign may end other headers too
@@ -197,10 +201,11 @@ class Pieces:
             is_typed = piece.kind == "argument" and (piece.message, piece.call) in typed_calls
             if is_typed or self._may_be_dropped(piece, turn):
                 continue
-            found = [(text.find(spelling, position), len(spelling)) for spelling in _spellings(piece)]
-            start, length = min((place for place in found if place[0] >= 0), default=(-1, 0))
-            if start < 0:
+            searches = [(text.find(spelling, position), len(spelling)) for spelling in _spellings(piece)]
+            found = [(start, length) for start, length in searches if start >= 0]
+            if not found:
                 raise self._error("cuts, changes or moves {}", piece)
+            start, length = min(found)
             gaps.append(text[position:start])
             position = start + length
         if not is_as_outlined or text[position:] != slots.gaps[-1]:
