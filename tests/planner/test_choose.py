@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from orchestrator import DoesNotFitError, JobError
-from orchestrator.planner.choose import STEP_DOWN, choose_plan
+from orchestrator.planner.choose import STEP_DOWN, choose_plan, compiled_instead
 from orchestrator.planner.overhead import GPU_ERROR
 from orchestrator.planner.search import Situation
 from orchestrator.spec.hardware import Hardware
@@ -208,10 +208,12 @@ def test_only_a_long_run_on_a_gpu_is_compiled(job_of, keys, hardware, compiles):
     assert planned.plan.compile == compiles and "fastest of all" not in planned.reason
 
 
-def test_a_long_run_is_compiled_though_stage_3_is_a_little_ahead(job_of):
-    short, long = (job_of({"train.steps": steps, "train.batch_size": 16}) for steps in (10, 10**6))
-    assert choose_plan(short, gpus("A100-40GB", 2), 2, SIZES).plan.zero == 3
-    assert choose_plan(long, gpus("A100-40GB", 2), 2, SIZES).plan.compile
+@pytest.mark.parametrize(("card", "is_left"), [("L40S", False), ("A100-80GB", True)], ids=["pcie", "nvlink"])
+def test_stage_3_is_left_for_compiled_layers_unless_it_is_far_ahead(job_of, card, is_left):
+    situation = Situation(job_of({"train.batch_size": 8}), gpus(card, 2), 2, SIZES)
+    sharded = next(plan for plan in situation.ladder if plan.zero == 3)
+    compiled = compiled_instead(situation, sharded)
+    assert bool(compiled and compiled.compile) == is_left
 
 
 def test_a_plan_outside_the_margin_is_preferred_and_the_last_that_fits_is_called_tight(job_of):
