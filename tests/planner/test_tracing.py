@@ -140,6 +140,15 @@ def test_the_kernels_that_a_gpu_will_run_are_traced(tmp_path, family, kernels, n
     assert kernels == "efficient" or on_gpu != on_cpu
 
 
+@pytest.mark.parametrize("adapter", [None, "lora"])
+def test_more_trained_tokens_never_take_less_memory(tmp_path, adapter):
+    """Else the micro-batch with the most of them would not be the one to plan for."""
+    job = bare_job(save_config(tmp_path, vocab_size=2**16), {"adapter": adapter, "train.precision": "fp32"})
+    subject = Subject(job.with_defaults())
+    peaks = [highest(subject.training((Row(600, 0, trained),), 0.0, "cpu")) for trained in (200, 256, 257, 512, 513)]
+    assert peaks == sorted(peaks)
+
+
 def test_stage_3_keeps_the_inputs_of_frozen_layers(job_of):
     subject = Subject(job_of("llama", {"adapter": {"type": "lora", "targets": ["q_proj"]}}))
     plain, sharded = (

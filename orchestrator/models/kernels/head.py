@@ -77,8 +77,8 @@ def _chunks(
     hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int, cross_entropy: CrossEntropy
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each chunk's rows, its scores, and the gradient of their negative by the logits. All share one buffer."""
-    count = -(-len(hidden) // tokens)
-    tokens = -(-len(hidden) // count)  # evenly, as a short last chunk would read all the weights for little
+    # Were they cut evenly, fewer tokens could make a larger chunk, and need more memory than was planned and rehearsed.
+    tokens = min(tokens, len(hidden))
     buffer = hidden.new_empty(tokens, len(weight))
     for start in range(0, len(hidden), tokens):
         rows = slice(start, start + tokens)
