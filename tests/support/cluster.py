@@ -20,6 +20,9 @@ class Nodes:
     def _answer(self):
         return next(line for line in self._process.stdout if line.startswith("ready ")).split()[1]
 
+    def raylets(self):
+        return [child for child in self._process.children() if child.name() == "raylet"]
+
     def order(self, verb):
         """`add` or `remove` a node with one CPU. Gives its id."""
         print(verb, file=self._process.stdin, flush=True)

@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.runtime.cluster import spot
 from tests.support.cluster import local_cluster
+from tests.support.command import is_gone
 from tests.support.spot import metadata_service
 
 
@@ -26,12 +27,13 @@ def test_the_watch_ends_with_this_machines_warning_and_not_before(cloud, monkeyp
 
 @pytest.mark.slow
 def test_the_command_of_the_cluster_files_drains_the_node_that_it_runs_on():
-    ask = (
-        "import ray, sys; from orchestrator.runtime.cluster import nodes; ray.init(sys.argv[1]); print(nodes.offers())"
-    )
+    """A node that is drained ends itself as soon as it is idle."""
     with local_cluster() as nodes, metadata_service() as service:
+        (raylet,) = nodes.raylets()
         service.warns = True
         command = [sys.executable, "-m", spot.__name__, "gcp", f"--address={nodes.address}", "--metadata", service.url]
         subprocess.run(command, env=nodes.env, check=True, timeout=300)
-        offered = subprocess.run([sys.executable, "-c", ask, nodes.address], env=nodes.env, capture_output=True)
-    assert offered.stdout.split()[-1] == b"{}", offered.stderr
+        deadline = time.monotonic() + 120
+        while not is_gone(raylet):
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
