@@ -15,9 +15,9 @@ HEAP_SLACK = 0.7
 GPU_ERROR = 0.04
 """The median error on published runs."""
 CPU_ERROR = 0.01
-"""No run under a cap has taken more over its prediction."""
+"""No measured run under a cap has exceeded its prediction by more."""
 HEAP_ERROR = 0.25
-"""The same for runs in which the C library keeps freed blocks."""
+"""An allowance for runs in which the C library keeps freed blocks, whose gaps differ from run to run."""
 
 # Assumed. `make gpu-check` measures the first and the last.
 _GPU_CONTEXT = 512 * MIB
