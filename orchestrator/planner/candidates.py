@@ -159,7 +159,9 @@ class Candidates:
 
     def _fastest_fitting_of(self, packing: bool, sharding: tuple) -> Plan | None:
         situation = self._packed_or_not(packing)
-        return situation and situation.fastest(lambda plan: plan.sharding == sharding and self.situation.fits(plan))
+        if situation is None:
+            return None
+        return situation.fastest(lambda plan: plan.sharding == sharding and self.situation.fits(plan))
 
     def _is_within_reach(self, plan: Plan) -> bool:
         """Only the device's memory is capped, so the host's is not overdrawn."""
