@@ -88,7 +88,8 @@ def limit_at_its_lowest(worker):
 def test_memory_that_runs_out_in_mid_training_is_recovered_from(tiny_job, tiny_model, train):
     """One worker's limit is lowered from outside, to less than its logits need. Its peer sees a broken connection."""
     changes = {"model.path": str(tiny_model(vocab_size=150_000)), "train.steps": 14, "data.eval": None}
-    job = tiny_job({**changes, **SHARDED, "output.checkpoint_every": 2})
+    # A worker that keeps all weights gathered also keeps its freed blocks, and would never ask for more memory.
+    job = tiny_job({**changes, **SHARDED, "plan.keep_gathered": 0.0, "output.checkpoint_every": 2})
     with Running(job) as running:
         running.wait_for_step(3)
         worker = workers_below(running.process)[-1]

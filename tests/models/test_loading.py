@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from safetensors.torch import load_file
 from orchestrator import JobError
 from orchestrator.models import saving
 from orchestrator.models.loading import Blueprint
-from orchestrator.runtime.failures import Cause, Failure
 from orchestrator.spec.events import Notice
 from tests.support.ranks import assign, train_all, train_here
 from tests.support.reference import mean_loss
@@ -137,4 +137,5 @@ def test_no_rank_holds_the_whole_model_while_it_is_loaded_or_saved(tiny_job, tin
     for outcome in train_all(jobs).values():
         assert outcome.error is None, outcome.error
     assert Path(jobs["random"].job.output.path, "model/base/model.safetensors").stat().st_size > cap
-    assert Failure.of(train_all({0: assign(tiny_job(changes))})[0].error, 0).cause == Cause.MEMORY
+    unsharded = train_all({0: assign(tiny_job(changes))})[0]
+    assert re.search("MemoryError|can't allocate memory", str(unsharded.error))

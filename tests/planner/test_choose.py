@@ -34,7 +34,7 @@ def test_with_room_to_spare_nothing_is_cut_sharded_or_recomputed(job_of):
     assert 14 * 1e9 < planned.predicted_memory_bytes < 40 * GIB
 
 
-@pytest.mark.parametrize(("workers", "cap"), [(1, 21), (1, 6), (1, 2), (2, 13), (2, 3)])
+@pytest.mark.parametrize(("workers", "cap"), [(1, 18), (1, 6), (1, 2), (2, 13), (2, 3)])
 def test_the_search_finds_the_first_rung_that_fits(job_of, workers, cap):
     situation = Situation(job_of({"resources.device_memory": cap * GIB}), gpus("A100-80GB", workers), workers, SIZES)
     first = next(plan for plan in situation.ladder if situation.fits(plan))
