@@ -24,7 +24,8 @@ def assert_learns_the_reference(outcome, job, family):
     assert f"Kernels: {NAMES[family]}." in [notice.message for notice in outcome.of(Notice)]
 
 
-@pytest.mark.parametrize("family", NAMES)
+# The interpreter computes an associative scan one element at a time.
+@pytest.mark.parametrize("family", ["mamba", pytest.param("hgrn_bit", marks=pytest.mark.slow)])
 @interpreted
 def test_packed_and_recomputed(job, family):
     assert_learns_the_reference(train_here(assign(job, packing=True, recompute=0.5)), job, family)
