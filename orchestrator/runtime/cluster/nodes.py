@@ -69,9 +69,10 @@ class TrainingNodes:
         new = usable.keys() - self.known.keys()
         new = self._inspection.passed_by(new) if self._inspection else new
         calls = {id_: start_on(id_, lambda: None) for id_ in usable.keys() & self.known.keys()}
+        available = available_resources_per_node() if new else {}
         for id_, (cpus, gpus, _) in ((id_, usable[id_]) for id_ in new):
             # The task sees only the GPUs that it is given. Those of other jobs would look full.
-            free = int(available_resources_per_node().get(id_, {}).get("GPU", 0))
+            free = int(available.get(id_, {}).get("GPU", 0))
             calls[id_] = start_on(id_, describe_node, cpus, gpus, gpus=min(max(1, free), gpus))
         self.known = {id_: self.known.get(id_, node) for id_, node in sorted(answers(calls, ANSWER_SECONDS).items())}
         return list(self.known.values())
