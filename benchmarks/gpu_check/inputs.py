@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import ByteLevelBPETokenizer
 
 from benchmarks.gpu_check.case import SMALL, device
 from orchestrator.models.skeleton import untie_head
+from tests.support.tiny import byte_tokenizer
 
-_END = "<|end|>"
 _8B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40960}
 _T5_V1_1 = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "decoder_start_token_id": 0}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -56,12 +55,7 @@ def save_model(name: str, folder: Path, tiny: bool = SMALL) -> str:
 
 def save_tokenizer(folder: Path) -> str:
     """It has one token for each byte, so a text's length is its length in tokens."""
-    backend = ByteLevelBPETokenizer()
-    backend.train_from_iterator([], special_tokens=[_END], show_progress=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend._tokenizer, eos_token=_END, pad_token=_END
-    )
-    tokenizer.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
