@@ -31,9 +31,8 @@ class KernelChoice:
         prepare_for_packing(network.model)
         if self.plan.kernels == "reference":
             return []
-        setting = Setting(self.plan.zero == 3, self.plan.packing, self.plan.compile)
         chosen = []
-        for rivals in candidates(network, setting, self._common_features()):
+        for rivals in candidates(network, Setting.of(self.plan), self._common_features()):
             if kernel := self._best_of(rivals, network):
                 chosen.append(kernel)
         if self.plan.kernels == "fused" and not any(MAMBA_SSM in kernel.needs for kernel in chosen):

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from orchestrator.models.kernels.table import Setting
 from orchestrator.planner.choose import first_choice
 from orchestrator.planner.machines import Machines
 from orchestrator.planner.reasons import untraced_note, why_chosen, why_nothing_fits
 from orchestrator.planner.search import Situation
-from orchestrator.planner.subject import Style
 from orchestrator.planner.suggestions import suggestions
 from orchestrator.spec.answer import Answer, Memory
 from orchestrator.spec.plan import Plan
@@ -62,7 +62,7 @@ def memory_of(situation: Situation, plan: Plan) -> Memory:
 
 def _kernels(situation: Situation, plan: Plan) -> list[str]:
     forecaster = situation.forecaster
-    of_each_card = (forecaster.subject.chosen_kernels(kind, Style.of(plan)) for kind in forecaster.kernels)
+    of_each_card = (forecaster.subject.chosen_kernels(kind, Setting.of(plan)) for kind in forecaster.kernels)
     names = [[kernel.name for kernel in kernels] for kernels in of_each_card]
     return [name for name in names[0] if all(name in others for others in names)]
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from orchestrator.data.batches import hard_micro_batches
 from orchestrator.data.examples import Sizes
 from orchestrator.engine.generation import room_for_answers
+from orchestrator.models.kernels.table import Setting
 from orchestrator.planner import overhead
 from orchestrator.planner.allocator import cached_bytes
 from orchestrator.planner.sharding import sharding_of
 from orchestrator.planner.sharding.base import Sharding, Usage, largest_of
-from orchestrator.planner.subject import Row, Shape, Style, Subject, shape_of, subject_of
+from orchestrator.planner.subject import Row, Shape, Subject, shape_of, subject_of
 from orchestrator.planner.tracing.gpu_kernels import Kernels, kernels_of
 from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.spec.hardware import Hardware
@@ -129,15 +130,15 @@ class Forecaster:
         plan = sharding.plan
         for shape in self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)[0]:
             for kernels in self.kernels:
-                timeline = self.subject.training(shape, plan.recompute, kernels, Style.of(plan))
+                timeline = self.subject.training(shape, plan.recompute, kernels, Setting.of(plan))
                 yield _Pass(timeline, sharding.fullest(timeline, accumulating=plan.accumulation > 1))
 
     def _evaluation(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
         _, scored, generated = self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
         for kernels in self.kernels:
-            timelines = [self.subject.evaluation(shape, kernels, Style.of(plan)) for shape in scored]
-            timelines += [self.subject.generation(shape, kernels, Style.of(plan)) for shape in generated]
+            timelines = [self.subject.evaluation(shape, kernels, Setting.of(plan)) for shape in scored]
+            timelines += [self.subject.generation(shape, kernels, Setting.of(plan)) for shape in generated]
             yield from (_Pass(timeline, sharding.fullest(timeline)) for timeline in timelines)
 
     def _hard_shapes(self, workers: int, rows: int, tokens: int, packing: bool) -> tuple[list[Shape], ...]:

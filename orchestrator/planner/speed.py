@@ -10,9 +10,10 @@ import numpy as np
 
 from orchestrator.data.batches import computed_tokens, padded_tokens, split_batch, step_batch
 from orchestrator.data.examples import Sizes
+from orchestrator.models.kernels.table import Setting
 from orchestrator.planner.forecast import Forecaster
 from orchestrator.planner.gpus import card_like
-from orchestrator.planner.subject import Style, shape_of
+from orchestrator.planner.subject import shape_of
 from orchestrator.planner.tracing.timeline import Stretch
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
@@ -128,7 +129,7 @@ class Speedometer:
         shape, kernels = shape_of(typical, self._sizes, self._is_custom), self._forecaster.kernels[0]
         passes = []
         for times in (1, 2):
-            timeline = self._forecaster.subject.training(shape * times, 0.0, kernels, Style(stage_3=stage_3))
+            timeline = self._forecaster.subject.training(shape * times, 0.0, kernels, Setting(stage_3=stage_3))
             forward = _summed(takewhile(lambda stretch: stretch.opening != "backward", timeline))
             passes.append(np.array([forward, _summed(timeline) - forward]))
         of_the_examples = np.clip(passes[1] - passes[0], 0, passes[0])

@@ -23,7 +23,6 @@ from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.planner.tracing.tracer import Tracer
 from orchestrator.spec.errors import first_words
 from orchestrator.spec.job import Job
-from orchestrator.spec.plan import Plan
 from orchestrator.tasks.objectives import objective_for
 
 _MOST_REMEMBERED = 8
@@ -78,19 +77,7 @@ def padded_size(shape: Shape) -> int:
     return len(shape) * (max(row.length for row in shape) + max(row.target_length for row in shape))
 
 
-class Style(NamedTuple):
-    """What of a plan changes the code that runs. Compiled layers are traced as they are written."""
-
-    stage_3: bool = False
-    packing: bool = False
-    compiled: bool = False
-
-    @classmethod
-    def of(cls, plan: Plan) -> "Style":
-        return cls(plan.zero == 3, plan.packing, plan.compile)
-
-
-_PLAIN = Style()
+_PLAIN = Setting()
 
 
 class Subject:
@@ -121,44 +108,44 @@ class Subject:
         self._remembered_evaluation, self._remembered_generation = cache(self._evaluation), cache(self._generation)
         self._is_adapted = job.adapter is not None
 
-    def training(self, shape: Shape, recompute: float, kernels: Kernels, style: Style = _PLAIN) -> Timeline:
-        return self._remembered_training(shape, recompute, kernels, self._telling(style))
+    def training(self, shape: Shape, recompute: float, kernels: Kernels, setting: Setting = _PLAIN) -> Timeline:
+        return self._remembered_training(shape, recompute, kernels, self._telling(setting))
 
-    def evaluation(self, shape: Shape, kernels: Kernels, style: Style = _PLAIN) -> Timeline:
-        return self._remembered_evaluation(shape, kernels, self._telling(style))
+    def evaluation(self, shape: Shape, kernels: Kernels, setting: Setting = _PLAIN) -> Timeline:
+        return self._remembered_evaluation(shape, kernels, self._telling(setting))
 
-    def generation(self, shape: Shape, kernels: Kernels, style: Style = _PLAIN) -> Timeline:
-        return self._remembered_generation(shape, kernels, self._telling(style))
+    def generation(self, shape: Shape, kernels: Kernels, setting: Setting = _PLAIN) -> Timeline:
+        return self._remembered_generation(shape, kernels, self._telling(setting))
 
-    def _telling(self, style: Style) -> Style:
+    def _telling(self, setting: Setting) -> Setting:
         """Without an adapter, stage 3 can share the others' traces."""
-        return style._replace(stage_3=style.stage_3 and self._is_adapted)
+        return setting._replace(stage_3=setting.stage_3 and self._is_adapted)
 
-    def chosen_kernels(self, kernels: Kernels, style: Style) -> list[Kernel]:
+    def chosen_kernels(self, kernels: Kernels, setting: Setting) -> list[Kernel]:
         if self._pinned_kernels == "reference":
             return []
         features = expected_features(kernels, self._is_half, insists_on_mamba_ssm=self._pinned_kernels == "fused")
-        return preferred(self._network, Setting(style.stage_3, style.packing, style.compiled), features)
+        return preferred(self._network, setting, features)
 
-    def _arrange(self, kernels: Kernels, style: Style, training: bool) -> None:
-        install(self._network.train(training), self.chosen_kernels(kernels, style), tracing=True)
+    def _arrange(self, kernels: Kernels, setting: Setting, training: bool) -> None:
+        install(self._network.train(training), self.chosen_kernels(kernels, setting), tracing=True)
 
-    def _training(self, shape: Shape, recompute: float, kernels: Kernels, style: Style) -> Timeline:
-        self._arrange(kernels, style, training=True)
+    def _training(self, shape: Shape, recompute: float, kernels: Kernels, setting: Setting) -> Timeline:
+        self._arrange(kernels, setting, training=True)
         self._network.recompute(recompute)
         try:
-            with keeping_inputs(self._frozen_linear if style.stage_3 else []):
-                return self._timeline(self._loss(shape, style.packing), shape, kernels, recompute)
+            with keeping_inputs(self._frozen_linear if setting.stage_3 else []):
+                return self._timeline(self._loss(shape, setting.packing), shape, kernels, recompute)
         finally:
             self._network.recompute(0)
 
-    def _evaluation(self, shape: Shape, kernels: Kernels, style: Style) -> Timeline:
-        self._arrange(kernels, style, training=False)
-        return self._timeline(self._loss(shape, style.packing), shape, kernels)
+    def _evaluation(self, shape: Shape, kernels: Kernels, setting: Setting) -> Timeline:
+        self._arrange(kernels, setting, training=False)
+        return self._timeline(self._loss(shape, setting.packing), shape, kernels)
 
-    def _generation(self, shape: Shape, kernels: Kernels, style: Style) -> Timeline:
+    def _generation(self, shape: Shape, kernels: Kernels, setting: Setting) -> Timeline:
         """One pass over prompts and answers together leaves the cache as large as generating them does."""
-        self._arrange(kernels, style, training=False)
+        self._arrange(kernels, setting, training=False)
         model = self._network.model
         inputs = {"input_ids": torch.ones(len(shape), shape[0].length, dtype=torch.long)}
         inputs["attention_mask"] = inputs["input_ids"].tril(shape[0].length - 2).flip(1)  # prompts are padded

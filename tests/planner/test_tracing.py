@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from orchestrator.models.kernels.table import Setting, install, preferred
 from orchestrator.models.loading import Blueprint
 from orchestrator.models.packing import prepare_for_packing
-from orchestrator.planner.subject import Row, Style, Subject
+from orchestrator.planner.subject import Row, Subject
 from orchestrator.planner.tracing import recorder
 from orchestrator.planner.tracing.blanks import Layout, blank
 from orchestrator.planner.tracing.layers import layer_kinds
@@ -77,7 +77,7 @@ def really_allocated(job, shape, recompute, packing):
 def test_the_traced_peak_is_the_allocators(job_of, family, overrides, recompute):
     job, shape = job_of(family, overrides), shape_for(family)
     subject = Subject(job)
-    traced = highest(subject.training(shape, recompute, "cpu", Style(packing=bool(job.plan.packing))))
+    traced = highest(subject.training(shape, recompute, "cpu", Setting(packing=bool(job.plan.packing))))
     assert subject.untraceable is None
     assert traced == pytest.approx(really_allocated(job, shape, recompute, job.plan.packing), rel=0.03)
 
@@ -133,7 +133,7 @@ def test_attention_grows_as_on_the_target(job_of, family, precision, kernels, is
 )
 def test_the_kernels_that_a_gpu_will_run_are_traced(tmp_path, family, kernels, names):
     job = bare_job(save_config(tmp_path, family), {"model.init": "random", "train.precision": "bf16"}).with_defaults()
-    subject, style = Subject(job), Style(packing=True)
+    subject, style = Subject(job), Setting(packing=True)
     assert ", ".join(kernel.name for kernel in subject.chosen_kernels(kernels, style)).startswith(names)
     on_gpu, on_cpu = (highest(subject.training(shape_for(family), 0.5, it, style)) for it in (kernels, "cpu"))
     assert subject.untraceable is None and on_gpu > 0
@@ -152,7 +152,7 @@ def test_more_trained_tokens_never_take_less_memory(tmp_path, adapter):
 def test_stage_3_keeps_the_inputs_of_frozen_layers(job_of):
     subject = Subject(job_of("llama", {"adapter": {"type": "lora", "targets": ["q_proj"]}}))
     plain, sharded = (
-        highest(subject.training(shape_for("llama"), 0.0, "cpu", Style(stage_3))) for stage_3 in (False, True)
+        highest(subject.training(shape_for("llama"), 0.0, "cpu", Setting(stage_3))) for stage_3 in (False, True)
     )
     inputs_of_a_layer = 2 * 96 * (64 + 192) * 4  # of the gate and up projections, and of the down projection
     assert sharded - plain == pytest.approx(7 * inputs_of_a_layer, rel=0.15)

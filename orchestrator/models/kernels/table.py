@@ -13,14 +13,19 @@ from orchestrator.models.kernels.self_check import TOLERANCE, Comparison, Probe
 from orchestrator.models.network import Network
 from orchestrator.models.packing import has_attention_dropout, has_own_attention
 from orchestrator.spec.errors import first_words
+from orchestrator.spec.plan import Plan
 
 
 class Setting(NamedTuple):
-    """What of a plan decides which kernels apply."""
+    """What of a plan changes the code that runs: which kernels apply, and so what the planner traces."""
 
     stage_3: bool = False
     packing: bool = False
     compiled: bool = False
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Setting":
+        return cls(plan.zero == 3, plan.packing, plan.compile)
 
 
 def _anywhere(_setting: Setting) -> bool:
