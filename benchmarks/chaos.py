@@ -26,7 +26,7 @@ import numpy as np
 import orchestrator
 from orchestrator import Job, Run
 from orchestrator.runtime.request import checked_request
-from orchestrator.runtime.run import carry_out
+from orchestrator.runtime.run import run_job
 from orchestrator.spec.events import Checkpointed, ModelSaved, Stepped
 from orchestrator.storage.location import Location
 from tests.support import gcs, s3
@@ -43,7 +43,7 @@ FORKED = multiprocessing.get_context("forkserver")
 FORKED.set_forkserver_preload(
     [
         "orchestrator.runtime.run",
-        "orchestrator.runtime.in_process",
+        "orchestrator.cluster.in_process",
         "orchestrator.engine.backends.zero",
         "tests.support.s3",
         "tests.support.tiny",
@@ -75,7 +75,7 @@ def run_and_tell(job, variables, pipe):
         if isinstance(event, Stepped | Checkpointed | ModelSaved):
             pipe.send(event)
 
-    carry_out(checked_request(job, None, False, None), tell)
+    run_job(checked_request(job, None, False, None), tell)
 
 
 def start(job):

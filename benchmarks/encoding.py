@@ -47,7 +47,7 @@ def with_orchestrator(model: str, data: Path, is_second_start: bool = False) -> 
 
     import orchestrator.models.config  # noqa: F401
     from orchestrator import Job
-    from orchestrator.runtime.encode import prepare
+    from orchestrator.tasks.prepare import prepare
 
     job = Job(task="sft", model={"path": model}, data={"train": data}, output={"path": data.with_name("run")})
 

@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator import Job, Plan
+from orchestrator.cluster.probe import describe_node
 from orchestrator.data.batches import most_micro_batches
 from orchestrator.data.examples import Examples
 from orchestrator.engine.assignment import Assignment
 from orchestrator.planner.forecast import Forecaster
-from orchestrator.runtime.encode import encode, with_labels
-from orchestrator.runtime.probe import describe_node
 from orchestrator.spec.events import ModelSaved, ignore
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.units import MIB
+from orchestrator.tasks.prepare import encode, with_labels
 from tests.support.ranks import train_all
 from tests.support.tasks import FOCAL_LOSS
 from tests.support.tiny import save_model, write_rows
@@ -196,7 +196,7 @@ def measure(case: Case, model: Path, folder: Path, capped: bool = True) -> Resul
     if outcome.error:
         raise outcome.error
     measured = outcome.of(ModelSaved)[0].peak_memory_bytes
-    return Result(forecast.least_bytes, measured, forecast.peak.total, forecaster.subject.modules)
+    return Result(forecast.least_bytes, measured, forecast.peak.total, forecaster.traced_model.modules)
 
 
 def _job(case: Case, model: Path, folder: Path) -> Job:

@@ -23,23 +23,23 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import orchestrator
 from orchestrator import Job, OrchestratorError
+from orchestrator.commands.plan import longest_sizes
 from orchestrator.planner.answer import memory_of
 from orchestrator.planner.gpus import find_card
 from orchestrator.planner.machines import Machines
 from orchestrator.planner.overhead import GPU_ERROR
-from orchestrator.planner.search import Situation
-from orchestrator.planner.subject import Shape, Subject
-from orchestrator.runtime.planning import longest_sizes
+from orchestrator.planner.problem import PlanningProblem
+from orchestrator.planner.traced_model import Shape, TracedModel
 from orchestrator.spec.answer import Memory
 from orchestrator.spec.units import GIB, format_bytes
 
-Row = dict[str, Any]
+RowShape = dict[str, Any]
 
 _NEEDED = ("metric", "precision", "optimizer", "micro_batch", "seq_len", "activation_checkpointing", "offload")
 _AMPLE_RAM = 2048 * GIB
 
 
-def why_left_out(row: Row) -> str | None:
+def why_left_out(row: RowShape) -> str | None:
     """Goes by a row's settings alone, never by its figure."""
     if row["metric"] == "outcome":
         return "gives an outcome, and no figure"
@@ -56,7 +56,7 @@ def why_left_out(row: Row) -> str | None:
     return f"uses {', '.join(features)}, which a stock step does not" if features else None
 
 
-def job_of(row: Row, architectures: Path) -> Job:
+def job_of(row: RowShape, architectures: Path) -> Job:
     adapter = None
     if row["method"] != "full":
         kind = "ia3" if row["method"] == "ia3" else "lora"
@@ -76,14 +76,14 @@ def job_of(row: Row, architectures: Path) -> Job:
     ).with_defaults()
 
 
-def card_name(row: Row) -> str:
+def card_name(row: RowShape) -> str:
     return f"{row['gpu'].split(' ' + str(row['gpu_gib']))[0]} {row['gpu_gib']}GB" if row["gpu_gib"] else row["gpu"]
 
 
-class StockSubject(Subject):
+class StockModel(TracedModel):
     """A row's model, with its own trainer's loss, optimizer state and choice of what to recompute."""
 
-    def __init__(self, job: Job, row: Row) -> None:
+    def __init__(self, job: Job, row: RowShape) -> None:
         super().__init__(job)
         self._row = row
         if not row["precision"].endswith("-mixed"):  # all state has the weights' own type
@@ -110,17 +110,17 @@ class StockSubject(Subject):
         return loss_of_early_2024 if "early 2024" in self._row["framework"] else current_loss
 
 
-def predict(row: Row, architectures: Path) -> Memory:
+def predict(row: RowShape, architectures: Path) -> Memory:
     """What `plan` answers, with every key of the plan pinned to the row's settings."""
     job = job_of(row, architectures).replace({"plan": _pins_of(row)})
     machines = Machines.usual(find_card(card_name(row))[0], row["gpus"], host_memory=_AMPLE_RAM)
-    situation = Situation(job, machines.hardware, row["gpus"], longest_sizes(job)[0])
-    situation.forecaster.subject = StockSubject(job, row)
-    (plan,) = situation.ladder
-    return memory_of(situation, plan)
+    problem = PlanningProblem(job, machines.hardware, row["gpus"], longest_sizes(job)[0])
+    problem.forecaster.traced_model = StockModel(job, row)
+    (plan,) = problem.ladder
+    return memory_of(problem, plan)
 
 
-def _pins_of(row: Row) -> dict[str, Any]:
+def _pins_of(row: RowShape) -> dict[str, Any]:
     """FSDP counts as ZeRO-3 that prefetches on streams of its own."""
     is_sharded = row["sharding"] != "none"
     return {
@@ -157,7 +157,7 @@ def _selective_contexts() -> Any:
     return create_selective_checkpoint_contexts(policy)
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[RowShape]:
     return [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
 
 
@@ -172,7 +172,7 @@ class Error(NamedTuple):
     with_margin: float
 
 
-def print_errors(rows: list[Row], architectures: Path) -> list[Error]:
+def print_errors(rows: list[RowShape], architectures: Path) -> list[Error]:
     print("| Row | Metric | Published, GiB | Predicted, GiB | Error | With the margin |\n|---|---|--:|--:|--:|--:|")
     errors, left_out = [], {}
     for row in rows:
@@ -199,7 +199,7 @@ def print_errors(rows: list[Row], architectures: Path) -> list[Error]:
     return errors
 
 
-def print_plans(rows: list[Row], architectures: Path) -> list[str]:
+def print_plans(rows: list[RowShape], architectures: Path) -> list[str]:
     """Gives the rows without a plan. A figure is a fit too.
 
     Rows do not state the host's RAM. Where the usual amount is all that is lacking, more is taken, and that is said.

@@ -14,10 +14,10 @@ import numpy as np
 
 import orchestrator
 from orchestrator import Job
+from orchestrator.cluster.ray.tuner import Ended
 from orchestrator.report.search import describe_tuning
+from orchestrator.runtime.autotune.tune_job import prepared_search
 from orchestrator.runtime.request import checked_request
-from orchestrator.runtime.search.tune_job import prepared_search
-from orchestrator.runtime.search.tuner import Ended
 from orchestrator.spec.events import Measured, ignore
 from orchestrator.spec.units import format_bytes
 from tests.support.command import curve
@@ -55,7 +55,7 @@ def measure(bench, plan):
 def measure_grid(job, chosen):
     print("| Micro-batch | Tokens | Recompute | Tokens/s | Memory |\n|--:|--:|--:|--:|--:|")
     with prepared_search(checked_request(job, None, True, None), ignore) as (search, _):
-        plans = {plan for plan in search.candidates.situation.ladder if plan.recompute in (0, 0.5, 1)} | {chosen}
+        plans = {plan for plan in search.candidates.problem.ladder if plan.recompute in (0, 0.5, 1)} | {chosen}
         bench = search.bench()
         speeds = {plan: measure(bench, plan) for plan in sorted(plans, key=search.candidates.predicted_bytes)}
         bench.close()

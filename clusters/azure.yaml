@@ -77,5 +77,5 @@ worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
   - >- # passes the cloud's warning on to Ray, so that a run saves before the machine goes
-    setsid --fork nohup python -m orchestrator.runtime.cluster.spot azure --address=$RAY_HEAD_IP:6379
+    setsid --fork nohup python -m orchestrator.cluster.ray.spot azure --address=$RAY_HEAD_IP:6379
     >~/spot.log 2>&1 </dev/null

@@ -14,7 +14,7 @@ from orchestrator.api import (
     tune,
     write_report,
 )
-from orchestrator.runtime.submit.submission import Submission
+from orchestrator.commands.submit.submission import Submission
 from orchestrator.spec.answer import Answer
 from orchestrator.spec.diagnosis import Diagnosis
 from orchestrator.spec.errors import DataError, DoesNotFitError, JobError, OrchestratorError, RunError, StoppedError

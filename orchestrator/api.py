@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from orchestrator.runtime.environment import importing
-from orchestrator.runtime.submit.submission import Submission
+from orchestrator.cluster.environment import importing
+from orchestrator.commands.submit.submission import Submission
 from orchestrator.spec.answer import Answer
 from orchestrator.spec.diagnosis import Diagnosis
 from orchestrator.spec.errors import JobError, OrchestratorError
@@ -28,7 +28,7 @@ from orchestrator.storage.tables import table_writer
 if TYPE_CHECKING:
     import pandas
 
-    from orchestrator.runtime.use.trained import Trained
+    from orchestrator.commands.trained.weights import Trained
     from orchestrator.spec.findings import Findings
 
 PathLike = str | os.PathLike[str]
@@ -94,8 +94,8 @@ def run(
             listener(Phase(title="Reading the model's config"))
             with importing():
                 from orchestrator.report.following import following
-                from orchestrator.runtime.run import carry_out
-            carry_out(replace(request, profile=profile, follow=following), listener)
+                from orchestrator.runtime.run import run_job
+            run_job(replace(request, profile=profile, follow=following), listener)
     return Run(job.output.path)
 
 
@@ -115,7 +115,7 @@ def submit(
         address: The cluster's dashboard, such as `"http://127.0.0.1:8265"`.
         detach: Return once the cluster has the job. Otherwise a job that does not finish raises its own error.
     """
-    from orchestrator.runtime.submit.send import send
+    from orchestrator.commands.submit.send import send
 
     with _display(quiet) as listener:
         submission = send(job, address, _origin(from_run), _budget(tune), listener)
@@ -146,8 +146,8 @@ def check(job: Job, *, examples: int = 3, quiet: bool = False) -> "Findings":
         examples: How many examples of each source to return as text, with the trained parts marked.
         quiet: Show no progress.
     """
-    from orchestrator.runtime.check import check
     from orchestrator.runtime.inheritance import with_inherited
+    from orchestrator.tasks.findings import check
 
     with _display(quiet) as listener:
         return check(with_inherited(job), listener, examples)
@@ -172,11 +172,11 @@ def plan(
         host_memory: The RAM of each node, such as `"64GiB"`. With `gpu`, by default what such machines usually have.
         address: A Ray cluster's `host:port`. By default the Ray that this process runs in, or this machine.
     """
+    from orchestrator.commands.plan_request import checked_plan_request
     from orchestrator.runtime.inheritance import with_inherited
-    from orchestrator.runtime.plan_request import checked_plan_request
 
     request = checked_plan_request(with_inherited(job), gpu, gpus, nodes, host_memory, address)
-    from orchestrator.runtime.planning import plan_job
+    from orchestrator.commands.plan import plan_job
 
     return plan_job(request)
 
@@ -196,7 +196,7 @@ def tune(job: Job, *, address: str | None = None, budget: str = DEFAULT_BUDGET, 
         request = checked_request(job, address, use_ray=True, from_run=None, tune_budget=str(budget))
         with _display(quiet) as listener:
             listener(Phase(title="Reading the model's config"))
-            from orchestrator.runtime.search.tune_job import tune_job
+            from orchestrator.runtime.autotune.tune_job import tune_job
 
             return tune_job(request, listener)
 
@@ -229,7 +229,7 @@ def sweep(
         address: As for `run`.
         quiet: Show no progress.
     """
-    from orchestrator.runtime.search.sweep_request import checked_sweep_request
+    from orchestrator.commands.sweep.request import checked_sweep_request
 
     with explaining_storage(job.output.path):
         request = checked_sweep_request(
@@ -245,8 +245,8 @@ def sweep(
         )
         with _display(quiet) as listener:
             listener(Phase(title="Reading the model's config"))
+            from orchestrator.commands.sweep.sweep_job import sweep_job
             from orchestrator.report.following import following, write_own_report
-            from orchestrator.runtime.search.sweep_job import sweep_job
 
             sweep_job(request, listener, following)
             write_own_report(Sweep, job.output.path, listener)
@@ -272,7 +272,7 @@ def evaluate(
         trust_code: Whether the run's `imports`, or its model's own code, may run.
         quiet: Show no progress.
     """
-    from orchestrator.runtime.use.evaluate import evaluate
+    from orchestrator.commands.trained.evaluate import evaluate
 
     with _using(run, checkpoint, trust_code, quiet) as (trained, listener):
         return evaluate(trained, data, overrides or {}, listener)
@@ -299,8 +299,8 @@ def predict(
         to: A `.csv`, `.tsv` or `.jsonl` file to write the result to.
         max_new_tokens: The longest answer. Default: as long as the longest training example, and at least 256.
     """
-    from orchestrator.runtime.use.predict import predict
-    from orchestrator.runtime.use.prompts import prompts_in
+    from orchestrator.commands.trained.predict import predict
+    from orchestrator.commands.trained.prompts import prompts_in
 
     prompts = None if prompt is None else prompts_in(prompt)
     if (data is None) == (not prompts):
@@ -330,7 +330,7 @@ def export(
         to: A new or empty folder, or a URI.
         merge: Whether an adapter is merged into its model.
     """
-    from orchestrator.runtime.use.export import export
+    from orchestrator.commands.trained.export import export
 
     folder = Location(anchor(to, Path.cwd()))
     with _using(run, checkpoint, trust_code, quiet) as (trained, listener):
@@ -368,7 +368,7 @@ def init(model: PathLike, data: PathLike, *, task: str | None = None, to: PathLi
     Args:
         task: By default, what the data's columns suggest.
     """
-    from orchestrator.runtime.first_job import write_first_job
+    from orchestrator.commands.init import write_first_job
 
     return write_first_job(os.fspath(model), os.fspath(data), task, Path(to))
 
@@ -376,7 +376,7 @@ def init(model: PathLike, data: PathLike, *, task: str | None = None, to: PathLi
 @_keeping_secrets
 def doctor(*, address: str | None = None, quiet: bool = False) -> Diagnosis:
     """Tries out the installation: on every node of the cluster at hand or at `address`, or on this machine."""
-    from orchestrator.runtime.doctor.rounds import diagnose
+    from orchestrator.commands.doctor.rounds import diagnose
 
     with _display(quiet) as listener:
         return diagnose(address, listener)
@@ -386,7 +386,7 @@ def doctor(*, address: str | None = None, quiet: bool = False) -> Diagnosis:
 def _using(
     run: Run | PathLike, checkpoint: str | int | None, trust_code: bool, quiet: bool
 ) -> Iterator[tuple["Trained", Listener]]:
-    from orchestrator.runtime.use.trained import trained
+    from orchestrator.commands.trained.weights import trained
 
     path = _opened(run).path
     with (

@@ -98,10 +98,10 @@ def task_job(tiny_job, task_rows, tmp_path_factory):
 def train():
     """Runs a job in this process. `on_event` hears its events, and may interfere."""
     from orchestrator.runtime.request import checked_request
-    from orchestrator.runtime.run import carry_out
+    from orchestrator.runtime.run import run_job
 
     def run(job, on_event=lambda event: None, from_run=None):
-        carry_out(checked_request(job, None, False, from_run), on_event)
+        run_job(checked_request(job, None, False, from_run), on_event)
         return Run(job.output.path)
 
     return run

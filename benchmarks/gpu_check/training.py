@@ -11,15 +11,15 @@ from torch import multiprocessing
 
 from benchmarks.gpu_check.case import device
 from orchestrator import Job
+from orchestrator.cluster.probe import local_hardware
 from orchestrator.data.examples import Examples
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.ranks import join_on_this_node
-from orchestrator.engine.worker import work
+from orchestrator.engine.worker import train_worker
 from orchestrator.planner.choose import choose_plan
-from orchestrator.planner.search import Situation
-from orchestrator.runtime.encode import encode, with_labels
-from orchestrator.runtime.probe import local_hardware
+from orchestrator.planner.problem import PlanningProblem
 from orchestrator.spec.events import Event, Notice, Stepped, ignore
+from orchestrator.tasks.prepare import encode, with_labels
 
 STEPS = 4
 """The first is not timed."""
@@ -35,7 +35,7 @@ def planned(job: Job, workers: int = 1) -> tuple[Assignment, dict[str, Any]]:
     data, hardware = encode(job, ignore), local_hardware()
     sizes = Examples(data.train.shards).sizes
     choice = choose_plan(job, hardware, workers, sizes)
-    seconds = Situation(job, hardware, workers, sizes).speedometer.step_seconds(choice.plan)
+    seconds = PlanningProblem(job, hardware, workers, sizes).speedometer.step_seconds(choice.plan)
     return Assignment(job, choice.plan, data), {"memory_bytes": choice.predicted_memory_bytes, "step_seconds": seconds}
 
 
@@ -72,4 +72,4 @@ def _train(rank: int, assignment: Assignment, kind: str, folder: Path) -> None:
                 raise _EnoughError
 
     with suppress(_EnoughError):
-        work(assignment, own, listen)
+        train_worker(assignment, own, listen)

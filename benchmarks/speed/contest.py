@@ -13,14 +13,14 @@ import torch
 from benchmarks.speed.watching import Watched, watch
 from benchmarks.speed.workloads import Workload
 from orchestrator import Plan, Run
+from orchestrator.cluster.probe import local_hardware
 from orchestrator.data.batches import real_tokens, step_batch
 from orchestrator.data.examples import Examples
 from orchestrator.models.config import load_config
 from orchestrator.models.loading import weightless_model
 from orchestrator.planner.precision import settle_precision
-from orchestrator.runtime.encode import encode, with_labels
-from orchestrator.runtime.probe import local_hardware
 from orchestrator.spec.events import ignore
+from orchestrator.tasks.prepare import encode, with_labels
 
 
 class Result(NamedTuple):

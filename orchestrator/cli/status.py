@@ -3,10 +3,10 @@
 import argparse
 
 from orchestrator.cli.shared import Outcome
+from orchestrator.commands.submit.submission import Submission
 from orchestrator.data.rows import printable_lines
 from orchestrator.report.search import describe_sweep
 from orchestrator.report.summary import describe_run, describe_submission
-from orchestrator.runtime.submit.submission import Submission
 from orchestrator.storage.run import Run
 from orchestrator.storage.sweep import Sweep, run_or_sweep
 

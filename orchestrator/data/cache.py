@@ -21,7 +21,7 @@ from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
 from orchestrator.spec.paths import without_options
 from orchestrator.storage.location import Location
-from orchestrator.storage.retry import patiently
+from orchestrator.storage.retry import with_retries
 
 FORMAT_VERSION = 2
 """Raise this with any change that gives other examples, or other shards, for the same job."""
@@ -96,7 +96,7 @@ class Cache:
     def _write(self, name: str, content: bytes | pa.Buffer) -> None:
         write = partial((self._folder / name).write, content)
         with self._explained():
-            write() if self._folder.is_local else patiently(write)
+            write() if self._folder.is_local else with_retries(write)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

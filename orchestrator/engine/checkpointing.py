@@ -22,7 +22,7 @@ from orchestrator.spec.errors import JobError, RunError
 from orchestrator.spec.events import Listener, Progress, ShareWritten, StateFile
 from orchestrator.storage.checkpoints import Checkpoint, Checkpoints, Manifest, sha256_of
 from orchestrator.storage.location import Location
-from orchestrator.storage.retry import describe, patiently
+from orchestrator.storage.retry import describe, with_retries
 from orchestrator.storage.transfer import blocks_of
 
 Extents = dict[str, tuple[int, int]]
@@ -183,7 +183,7 @@ def restore(backend: Backend, checkpoint: Checkpoint) -> Progress:
     for group in backend.state(to_overwrite=True):
         for file in manifest.files:
             if overlaps := [part for part in group if _overlap(part, file)]:
-                patiently(partial(_read, checkpoint.folder, file, overlaps))
+                with_retries(partial(_read, checkpoint.folder, file, overlaps))
     set_updates(backend.optimizer, manifest.progress.updates)
     return manifest.progress.model_copy()
 
@@ -197,7 +197,7 @@ def stored_weights(checkpoint: Checkpoint, skeleton: nn.Module) -> dict[str, Rea
         whole = StateSlice(name, 0, {"weight": torch.empty(shapes[name].numel())})
         for file in checkpoint.manifest.files:
             if name in file.slices:
-                patiently(partial(_read, checkpoint.folder, file, [whole]))
+                with_retries(partial(_read, checkpoint.folder, file, [whole]))
         return whole.tensors["weight"].view(shapes[name])
 
     return {name: partial(read, name) for name in shapes}

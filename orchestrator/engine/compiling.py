@@ -9,32 +9,32 @@ from orchestrator.data.batches import worst_micro_batch
 from orchestrator.data.examples import Examples
 from orchestrator.engine.backends.base import Backend
 from orchestrator.engine.inference import ForwardOnly
-from orchestrator.engine.step import Learner
+from orchestrator.engine.step import TrainStep
 from orchestrator.spec.errors import JobError, first_words
 from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.spec.job import Job
 
 
-def compile_layers(job: Job, learner: Learner, examples: Examples, emit: Listener) -> str | None:
+def compile_layers(job: Job, train_step: TrainStep, examples: Examples, emit: Listener) -> str | None:
     """Gives the fault, if compiling failed."""
     from torch._dynamo.exc import TorchDynamoException
 
     emit(Phase(title="Compiling the layers"))
-    network, fault = learner.backend.network, None
+    network, fault = train_step.backend.network, None
     network.is_compiled = True
-    network.recompute(learner.plan.recompute)
+    network.recompute(train_step.plan.recompute)
     try:
-        worst = worst_micro_batch(job.train.batch_size, examples.sizes, learner.plan)
-        bare = replace(learner, backend=cast(Backend, ForwardOnly(network)))  # DeepSpeed would expect a whole step
-        loss = bare.loss_sum(learner.task.collate([examples[index] for index in worst]))
+        worst = worst_micro_batch(job.train.batch_size, examples.sizes, train_step.plan)
+        bare = replace(train_step, backend=cast(Backend, ForwardOnly(network)))  # DeepSpeed would expect a whole step
+        loss = bare.loss_sum(train_step.task.collate([examples[index] for index in worst]))
         torch.autograd.grad(loss, list(network.trainable().values()), allow_unused=True)
     except TorchDynamoException as failure:
         fault = first_words(failure)
-    if not (fault := next(filter(None, learner.ranks.gather_objects(fault)), None)):
+    if not (fault := next(filter(None, train_step.ranks.gather_objects(fault)), None)):
         return None
     if job.plan.compile:
         raise JobError(f"plan.compile: torch.compile failed ({fault}). Install a C++ compiler, or remove the key.")
     network.is_compiled = False  # its kernels stay as they are, for which the memory was planned
-    network.recompute(learner.plan.recompute)
+    network.recompute(train_step.plan.recompute)
     emit(Notice(message=f"torch.compile failed ({fault}). It is not used, which costs only speed.", warning=True))
     return fault

@@ -11,8 +11,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from orchestrator.data.examples import Example, Examples
-from orchestrator.engine.generation import room_for_answers, written
-from orchestrator.engine.step import Learner
+from orchestrator.engine.generation import generate, room_for_answers
+from orchestrator.engine.step import TrainStep
 from orchestrator.models.network import Network
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Evaluated, Listener, Moment, Notice, Phase, Sample
@@ -40,17 +40,17 @@ class Assessment(NamedTuple):
     """The outcome of each example by its index, if the task has outcomes."""
 
 
-def assess(learner: Learner, examples: Examples, indices: np.ndarray) -> Assessment:
+def assess(train_step: TrainStep, examples: Examples, indices: np.ndarray) -> Assessment:
     if not len(indices):
         return Assessment(indices, 0.0, 0, {})
     own_loss, own_outcomes = 0.0, []
-    for batch_indices, (loss, outcomes) in learner.results(learner.task.assess, indices.tolist(), examples):
+    for batch_indices, (loss, outcomes) in train_step.results(train_step.task.assess, indices.tolist(), examples):
         own_loss += loss.item()
         if outcomes is not None:
             own_outcomes.append((batch_indices, outcomes.cpu().numpy()))
-    shares = learner.ranks.gather_objects((own_loss, own_outcomes))
+    shares = train_step.ranks.gather_objects((own_loss, own_outcomes))
     by_index = {index: row for _, share in shares for part in share for index, row in zip(*part, strict=True)}
-    weight = learner.task.weight(examples.sizes, indices.tolist())
+    weight = train_step.task.weight(examples.sizes, indices.tolist())
     return Assessment(indices, sum(loss for loss, _ in shares), weight, by_index)
 
 
@@ -70,9 +70,9 @@ class Answer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Examiner:
+class Evaluator:
     job: Job
-    learner: Learner
+    train_step: TrainStep
     tokenizer: PreTrainedTokenizerBase
     stops: Collection[int]
     emit: Listener
@@ -81,14 +81,14 @@ class Examiner:
         self, sets: Mapping[str, Examples], step: int, moment: Moment, also_trained: Mapping[str, Sequence[int]]
     ) -> Evaluated:
         """Every rank gets the same result. `also_trained` has, for a set, its examples that the run trains on too."""
-        task, count = self.learner.task, self.job.output.eval_generate
+        task, count = self.train_step.task, self.job.output.eval_generate
         self.emit(Phase(title="Evaluating"))
         seen, unseen = {}, {}
-        with evaluating(self.learner.backend.network):
+        with evaluating(self.train_step.backend.network):
             for name, examples in sets.items():
                 is_seen = np.isin(np.arange(len(examples)), also_trained.get(name, ()))
-                seen[name] = assess(self.learner, examples, np.flatnonzero(is_seen))
-                unseen[name] = assess(self.learner, examples, np.flatnonzero(~is_seen))
+                seen[name] = assess(self.train_step, examples, np.flatnonzero(is_seen))
+                unseen[name] = assess(self.train_step, examples, np.flatnonzero(~is_seen))
             if isinstance(task, Labelling):
                 answers = self._labelled(
                     task, sets, {name: seen[name].outcomes | unseen[name].outcomes for name in sets}
@@ -113,9 +113,9 @@ class Examiner:
     def _scores(self, parts: Collection[Assessment], answers: list[Answer], must_work: bool) -> dict[str, Any]:
         samples = [answer.sample for answer in answers]
         scores = {"loss": _mean_loss(parts)}
-        if samples and not isinstance(self.learner.task, Labelling):
+        if samples and not isinstance(self.train_step.task, Labelling):
             scores["exact_match"] = float(np.mean([it.answer.strip() == it.expected.strip() for it in samples]))
-        return scores | self.learner.task.scores(_outcomes(parts)) | self._users_scores(samples, must_work)
+        return scores | self.train_step.task.scores(_outcomes(parts)) | self._users_scores(samples, must_work)
 
     def _overlap(
         self, seen: dict[str, Assessment], unseen: dict[str, Assessment], answers: list[Answer]
@@ -129,11 +129,13 @@ class Examiner:
 
     def _written(self, set_name: str, examples: Examples, count: int) -> list[Answer]:
         self.emit(Phase(title="Writing sample answers"))
-        pairs = [self.learner.task.prompt_and_answer(examples[index]) for index in range(min(count, len(examples)))]
+        pairs = [self.train_step.task.prompt_and_answer(examples[index]) for index in range(min(count, len(examples)))]
         prompts = {index: prompt for index, (prompt, _) in enumerate(pairs)}
         new_tokens = room_for_answers(max(len(answer) for _, answer in pairs))
-        own = dict(written(self.learner, examples, prompts, new_tokens, self.stops))
-        answers = {index: tokens for share in self.learner.ranks.gather_objects(own) for index, tokens in share.items()}
+        own = dict(generate(self.train_step, examples, prompts, new_tokens, self.stops))
+        answers = {
+            index: tokens for share in self.train_step.ranks.gather_objects(own) for index, tokens in share.items()
+        }
         samples = [
             Sample(
                 prompt=self._text(prompt),
@@ -170,7 +172,7 @@ class Examiner:
             except Exception as error:
                 scores[name] = math.nan
                 faults.append(f"the metric '{name}' gave no number: {describe_fault(error, self.job.imports)}")
-        scores, faults = self.learner.ranks.gather_objects((scores, faults))[0]
+        scores, faults = self.train_step.ranks.gather_objects((scores, faults))[0]
         if faults and must_work:
             raise JobError(faults[0])
         for fault in faults:

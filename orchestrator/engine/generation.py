@@ -9,7 +9,7 @@ import numpy as np
 from transformers import GenerationConfig
 
 from orchestrator.data.examples import Examples
-from orchestrator.engine.step import Learner
+from orchestrator.engine.step import TrainStep
 from orchestrator.models.network import Network
 from orchestrator.tasks.base import Batch, padded_inputs
 from orchestrator.tasks.encoders.limits import Limits
@@ -22,12 +22,16 @@ def room_for_answers(longest_expected: int) -> int:
     return max(longest_expected, min(USUAL_NEW_TOKENS, 2 * longest_expected))
 
 
-def written(
-    learner: Learner, examples: Examples, prompts: Mapping[int, np.ndarray], new_tokens: int, stops: Collection[int]
+def generate(
+    train_step: TrainStep,
+    examples: Examples,
+    prompts: Mapping[int, np.ndarray],
+    new_tokens: int,
+    stops: Collection[int],
 ) -> Iterator[tuple[int, list[int]]]:
     """This rank's answers, without their stop tokens, each with the index of its example."""
-    config = learner.backend.network.model.config
-    padding = replace(learner, plan=learner.plan.model_copy(update={"packing": False}))
+    config = train_step.backend.network.model.config
+    padding = replace(train_step, plan=train_step.plan.model_copy(update={"packing": False}))
     positions = Limits.of(config).positions
     # A prompt near the last position goes apart, so that it does not cut the answers to the others short.
     by_room: dict[int, list[int]] = {}
@@ -39,7 +43,7 @@ def written(
         for micro_batch in padding.share(indices, examples):
             rows = [prompts[index] for index in micro_batch.indices]
             batch = padded_inputs(rows, "right" if config.is_encoder_decoder else "left")
-            answers = learner.run(partial(_generate, learner=learner, settings=settings), batch)
+            answers = train_step.run(partial(_generate, train_step=train_step, settings=settings), batch)
             for index, tokens in zip(micro_batch.indices, () if micro_batch.filler else answers, strict=False):
                 yield index, list(takewhile(lambda token: token not in stops, tokens))
 
@@ -55,8 +59,8 @@ def _greedy(new_tokens: int, stops: Sequence[int], decoder_start: int | None) ->
     )
 
 
-def _generate(network: Network, batch: Batch, learner: Learner, settings: GenerationConfig) -> list[list[int]]:
+def _generate(network: Network, batch: Batch, train_step: TrainStep, settings: GenerationConfig) -> list[list[int]]:
     # Under ZeRO-3 a rank that has finished must go on lending its weights to those that have not.
-    synced = learner.plan.zero == 3 and learner.ranks.size > 1
+    synced = train_step.plan.zero == 3 and train_step.ranks.size > 1
     tokens = network.model.generate(**batch, generation_config=settings, synced_gpus=synced)
     return tokens[:, 1 if network.model.config.is_encoder_decoder else batch["input_ids"].shape[1] :].tolist()

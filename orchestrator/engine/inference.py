@@ -10,8 +10,8 @@ from orchestrator.engine.backends.base import Backend, Result
 from orchestrator.engine.evaluation import evaluating
 from orchestrator.engine.kernels import KernelChoice
 from orchestrator.engine.ranks import Ranks
-from orchestrator.engine.step import Learner
-from orchestrator.models.loading import Blueprint
+from orchestrator.engine.step import TrainStep
+from orchestrator.models.loading import ModelLoader
 from orchestrator.models.network import Network
 from orchestrator.spec.events import Listener, ignore
 from orchestrator.spec.job import Job
@@ -32,21 +32,23 @@ class ForwardOnly:
         return self.network(compute=compute)
 
 
-def frozen_learner(blueprint: Blueprint, job: Job, device: torch.device, rows: int, emit: Listener = ignore) -> Learner:
+def frozen_train_step(
+    loader: ModelLoader, job: Job, device: torch.device, rows: int, emit: Listener = ignore
+) -> TrainStep:
     """It gets the kernels that a worker would. A run that insisted on mamba-ssm can still be used without it."""
-    network, ranks = blueprint.load(device), Ranks(device)
+    network, ranks = loader.load(device), Ranks(device)
     plan = batches_of(rows).model_copy(update={"kernels": "reference" if job.plan.kernels == "reference" else "auto"})
-    KernelChoice(plan, ranks, blueprint.dtype, emit).equip(network)
-    return Learner(objective_for(job, blueprint.model.config), cast(Backend, ForwardOnly(network)), plan, ranks)
+    KernelChoice(plan, ranks, loader.dtype, emit).equip(network)
+    return TrainStep(objective_for(job, loader.model.config), cast(Backend, ForwardOnly(network)), plan, ranks)
 
 
 def batches_of(rows: int) -> Plan:
     return Plan(micro_batch=rows, micro_batch_tokens=rows * _TOKENS_OF_A_ROW)
 
 
-def probabilities(learner: Learner, examples: Examples) -> Iterator[tuple[int, list[float]]]:
+def probabilities(train_step: TrainStep, examples: Examples) -> Iterator[tuple[int, list[float]]]:
     """Of each label or choice, with the index of the example."""
-    assert isinstance(learner.task, Labelling)
-    with evaluating(learner.backend.network):
-        for indices, logits in learner.results(learner.task.logits, range(len(examples)), examples):
+    assert isinstance(train_step.task, Labelling)
+    with evaluating(train_step.backend.network):
+        for indices, logits in train_step.results(train_step.task.logits, range(len(examples)), examples):
             yield from zip(indices, logits.softmax(dim=1).tolist(), strict=True)

@@ -13,14 +13,14 @@ from orchestrator.data.examples import Examples
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.checkpointing import ShareWriter, restore
 from orchestrator.engine.compiling import compile_layers
-from orchestrator.engine.evaluation import Examiner
+from orchestrator.engine.dry_run import dry_run
+from orchestrator.engine.evaluation import Evaluator
 from orchestrator.engine.memory import MemoryMeter
 from orchestrator.engine.optimizer import count_step, fresh_progress, learning_rate
 from orchestrator.engine.profiling import profiling
 from orchestrator.engine.references import add_references
-from orchestrator.engine.rehearsal import rehearse
 from orchestrator.engine.room import lacks_room, wait_for_room
-from orchestrator.engine.step import Learner, Part
+from orchestrator.engine.step import Part, TrainStep
 from orchestrator.spec.errors import RunError
 from orchestrator.spec.events import (
     Evaluated,
@@ -46,19 +46,19 @@ _PAUSE_AFTER_FAILED_STOP = 10  # times as long as the try took, so that trying a
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class LoopHooks:
     """What the loop has to do with, besides learning."""
 
     emit: Listener
     stop_requested: Callable[[], bool]
     writer: ShareWriter
     meter: MemoryMeter
-    examiner: Examiner
+    evaluator: Evaluator
 
 
 class Loop:
-    def __init__(self, assignment: Assignment, learner: Learner, around: Surroundings) -> None:
-        self._assignment, self._job, self._learner, self._around = assignment, assignment.job, learner, around
+    def __init__(self, assignment: Assignment, train_step: TrainStep, around: LoopHooks) -> None:
+        self._assignment, self._job, self._train_step, self._around = assignment, assignment.job, train_step, around
         self._examples = Examples(assignment.data.train.shards)
         self._eval_sets = {name: Examples(encoded.shards) for name, encoded in assignment.data.evals.items()}
         self._steps = self._job.train.total_steps(len(self._examples))
@@ -75,7 +75,7 @@ class Loop:
         """False if it stopped, on request, before the last step."""
         self._prepare()
         folder, started = RunFolder(self._job.output.path), time.monotonic()
-        file = folder.profile_of(self._learner.ranks.rank) if self._assignment.profile else None
+        file = folder.profile_of(self._train_step.ranks.rank) if self._assignment.profile else None
         with profiling(file, self._steps - self._progress.step, self._around.emit) as after_step:
             if not self._train(after_step):
                 return False
@@ -84,14 +84,14 @@ class Loop:
         self._evaluate("after", self._progress.step)
         if self._job.train.early_stopping and evaluations_since_best(self._costs):
             self._go_back_to_best()
-        if lacks_room(self._learner, folder.location) and self._has_unsaved_steps():
+        if lacks_room(self._train_step, folder.location) and self._has_unsaved_steps():
             seconds = time.monotonic() - started
-            wait_for_room(self._learner, folder.location, seconds, self._around.stop_requested, self._around.emit)
+            wait_for_room(self._train_step, folder.location, seconds, self._around.stop_requested, self._around.emit)
         return True
 
     def _train(self, after_step: Callable[[], None]) -> bool:
         while self._progress.step < self._steps and not self._has_stalled():
-            self._train_step()
+            self._run_step()
             after_step()
             last = self._progress.step == self._steps
             evaluates = not last and self._is_due(self._job.output.eval_every)
@@ -106,7 +106,7 @@ class Loop:
     def _checkpoint(self, is_best: bool, to_stop: bool) -> bool:
         """Writes a checkpoint, and tells whether to stop. Without the checkpoint a stop would lose steps."""
         started, writer = time.monotonic(), self._around.writer
-        share = self._last_share = writer.write(self._learner.backend, self._progress)
+        share = self._last_share = writer.write(self._train_step.backend, self._progress)
         self._checkpointed_at = time.monotonic()
         if is_best:
             self._best_shares.append(share)
@@ -136,14 +136,14 @@ class Loop:
 
     def _restore(self, checkpoint: Checkpoint) -> Progress:
         self._around.emit(Phase(title=f"Reading the checkpoint of step {checkpoint.step}"))
-        return restore(self._learner.backend, checkpoint)
+        return restore(self._train_step.backend, checkpoint)
 
     def _prepare(self) -> None:
         emit = self._around.emit
-        if self._learner.plan.compile:
-            compile_layers(self._job, self._learner, self._examples, emit)
+        if self._train_step.plan.compile:
+            compile_layers(self._job, self._train_step, self._examples, emit)
         emit(Phase(title="Trying the largest micro-batch"))
-        rehearse(self._job, self._learner, self._examples, emit)
+        dry_run(self._job, self._train_step, self._examples, emit)
         if self._job.task.type == "dpo":
             self._add_references()
         best = self._assignment.earlier_best
@@ -166,14 +166,14 @@ class Loop:
         sets = [(it, data.evals[name], range(len(it))) for name, it in self._eval_sets.items()]
         for examples, encoded, needed in [(self._examples, data.train, trained_on), *sets]:
             file = Location(cache_path(self._job)) / f"{key_of(key, encoded.digest)}.reference.npy" if key else None
-            add_references(self._learner, examples, needed, file, self._around.emit)
+            add_references(self._train_step, examples, needed, file, self._around.emit)
 
-    def _train_step(self) -> None:
+    def _run_step(self) -> None:
         train, step, started = self._job.train, self._progress.step + 1, time.perf_counter()
         indices = step_batch(train, len(self._examples), step)
         rate = learning_rate(train, step, self._steps)
         prepare_next = partial(self._prepared, step + 1)
-        loss, norm = self._learner.step(self._prepared(step), rate, self._progress, train.seed, prepare_next)
+        loss, norm = self._train_step.step(self._prepared(step), rate, self._progress, train.seed, prepare_next)
         count_step(self._progress, train, applied=math.isfinite(norm))
         self._around.emit(
             Stepped(
@@ -184,7 +184,7 @@ class Loop:
                 learning_rate=rate,
                 tokens=real_tokens(indices, self._examples.sizes),
                 seconds=time.perf_counter() - started,
-                peak_memory_bytes=self._learner.ranks.largest(self._around.meter.peak_bytes()),
+                peak_memory_bytes=self._train_step.ranks.largest(self._around.meter.peak_bytes()),
                 skipped=not math.isfinite(norm),
             )
         )
@@ -192,7 +192,7 @@ class Loop:
             raise RunError(_divergence(step, self._progress.skips_in_a_row, loss, train.precision))
 
     def _parts_of(self, step: int) -> list[Part]:
-        return self._learner.prepare(step_batch(self._job.train, len(self._examples), step), self._examples)
+        return self._train_step.prepare(step_batch(self._job.train, len(self._examples), step), self._examples)
 
     def _evaluate(self, moment: Moment, step: int) -> bool:
         """Evaluates the loaded weights, which are those of `step`. Tells whether training has never been better."""
@@ -200,7 +200,7 @@ class Loop:
             return False
         if not (self._latest and self._latest.step == step):
             also_trained = self._assignment.data.also_trained
-            self._latest = self._around.examiner.evaluate(self._eval_sets, step, moment, also_trained)
+            self._latest = self._around.evaluator.evaluate(self._eval_sets, step, moment, also_trained)
         self._around.emit(self._latest.model_copy(update={"moment": moment}))
         if moment in ("during", "after"):
             self._costs[step] = self._goal.cost(self._latest)
@@ -216,7 +216,7 @@ class Loop:
 
     def _agree(self, *wishes: bool) -> list[bool]:
         """What one rank wishes, all do: clocks and requests reach them at different steps."""
-        return self._learner.ranks.gather_numbers(wishes).any(dim=0).tolist()
+        return self._train_step.ranks.gather_numbers(wishes).any(dim=0).tolist()
 
 
 def _divergence(step: int, skips: int, loss: float, precision: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from orchestrator.data.examples import Examples
 from orchestrator.engine.evaluation import evaluating
-from orchestrator.engine.step import Learner
+from orchestrator.engine.step import TrainStep
 from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import describe
@@ -23,10 +23,10 @@ _STORE_EVERY_SECONDS = 300
 
 
 def add_references(
-    learner: Learner, examples: Examples, needed: Sequence[int], file: Location | None, emit: Listener
+    train_step: TrainStep, examples: Examples, needed: Sequence[int], file: Location | None, emit: Listener
 ) -> None:
     """The network must still have its first weights. Examples that no step will see are left out."""
-    task, ranks = learner.task, learner.ranks
+    task, ranks = train_step.task, train_step.ranks
     assert isinstance(task, Dpo)
     known = ranks.gather_objects(_stored(file, len(examples)) if ranks.rank == 0 else None)[0]
     assert known is not None
@@ -34,8 +34,8 @@ def add_references(
     missing, stored_at = np.asarray(needed)[np.isnan(known[needed, 0])].tolist(), time.monotonic()
     for start in range(0, len(missing), at_once := _EXAMPLES_AT_ONCE * ranks.size):
         emit(Phase(title="Scoring the answers with the reference model", done=start, total=len(missing)))
-        with evaluating(learner.backend.network):
-            results = learner.results(task.log_probabilities, missing[start : start + at_once], examples)
+        with evaluating(train_step.backend.network):
+            results = train_step.results(task.log_probabilities, missing[start : start + at_once], examples)
             own = [(indices, scores.cpu().numpy()) for indices, scores in results]
         for indices, scores in (part for share in ranks.gather_objects(own) for part in share):
             known[indices] = scores

@@ -4,7 +4,7 @@ import shutil
 import time
 from collections.abc import Callable
 
-from orchestrator.engine.step import Learner
+from orchestrator.engine.step import TrainStep
 from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.units import format_bytes, format_seconds
 from orchestrator.storage.location import Location
@@ -13,27 +13,29 @@ _LONGEST_WAIT_SECONDS = 3600
 _LOOKS = 200
 
 
-def lacks_room(learner: Learner, folder: Location) -> bool:
+def lacks_room(train_step: TrainStep, folder: Location) -> bool:
     """Tells whether the trained weights would not fit into a local folder. All ranks call it, and get one answer."""
-    is_short = folder.is_local and folder.exists() and shutil.disk_usage(folder.local_path).free < _model_bytes(learner)
-    return bool(learner.ranks.largest(is_short))
+    is_short = (
+        folder.is_local and folder.exists() and shutil.disk_usage(folder.local_path).free < _model_bytes(train_step)
+    )
+    return bool(train_step.ranks.largest(is_short))
 
 
 def wait_for_room(
-    learner: Learner, folder: Location, trained_seconds: float, stop_requested: Callable[[], bool], emit: Listener
+    train_step: TrainStep, folder: Location, trained_seconds: float, stop_requested: Callable[[], bool], emit: Listener
 ) -> None:
     """Waits no longer than it would take to train again, or until someone asks to stop."""
     seconds = min(trained_seconds, _LONGEST_WAIT_SECONDS)
     message = (
         f"{folder} has no room for the model, and the last steps have no checkpoint. Free "
-        f"{format_bytes(_model_bytes(learner))} or more within {format_seconds(seconds)}, or they are lost."
+        f"{format_bytes(_model_bytes(train_step))} or more within {format_seconds(seconds)}, or they are lost."
     )
     emit(Notice(message=message, warning=True))
     for _ in range(_LOOKS):
-        if learner.ranks.largest(stop_requested()) or not lacks_room(learner, folder):
+        if train_step.ranks.largest(stop_requested()) or not lacks_room(train_step, folder):
             return
         time.sleep(seconds / _LOOKS)
 
 
-def _model_bytes(learner: Learner) -> int:
-    return sum(learner.backend.whole(weight).nbytes for weight in learner.backend.network.trainable().values())
+def _model_bytes(train_step: TrainStep) -> int:
+    return sum(train_step.backend.whole(weight).nbytes for weight in train_step.backend.network.trainable().values())

@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Learner:
+class TrainStep:
     """A task on a backend, under a plan."""
 
     task: Objective

@@ -36,7 +36,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 
-class Blueprint:
+class ModelLoader:
     """The job's model and adapter without weights, and the source of those weights."""
 
     def __init__(self, job: Job, emit: Listener) -> None:
@@ -115,7 +115,12 @@ class Blueprint:
                 emit(Notice(message=f"The head of {job.model.path} is for other labels, so a new one is trained."))
             # A classifier has no use for the head that a model was pretrained with.
             if unused := [name for name in stored.unused if not head or re.search(r"\.\d+\.", name)]:
-                emit(Notice(message=f"{job.model.path} holds weights that are not used: {some(unused)}.", warning=True))
+                emit(
+                    Notice(
+                        message=f"{job.model.path} holds weights that are not used: {summarize_names(unused)}.",
+                        warning=True,
+                    )
+                )
             if not (new := head.keys() - set(stored.names())):
                 return ()
         twin = _skeleton(job, torch.float32)
@@ -130,7 +135,7 @@ class Blueprint:
 
 
 def weightless_model(job: Job, emit: Listener = ignore) -> PreTrainedModel:
-    """The model that a `Blueprint` has, as far as its config tells: none of its weight files is opened."""
+    """The model that a `ModelLoader` has, as far as its config tells: none of its weight files is opened."""
     model = _skeleton(job, DTYPES[job.train.precision])
     if config_has_separate_head(model.config):
         untie_head(model)
@@ -196,10 +201,10 @@ def _check_shape(name: str, value: torch.Tensor, shape: torch.Size) -> None:
 def _check_complete(model: PreTrainedModel, job: Job) -> None:
     if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise JobError(
-            f"model.path: {job.model.path} lacks weights that its config asks for: {some(missing)}. "
+            f"model.path: {job.model.path} lacks weights that its config asks for: {summarize_names(missing)}. "
             "Use a complete language model, or set model.init: random."
         )
 
 
-def some(names: list[str]) -> str:
+def summarize_names(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

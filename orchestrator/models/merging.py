@@ -7,7 +7,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from orchestrator.models.adapters import NAME, adapted_layers, is_adapter_weight, name_without_adapter
-from orchestrator.models.loading import Blueprint
+from orchestrator.models.loading import ModelLoader
 from orchestrator.models.quantization import quantized_layers
 from orchestrator.models.saving import Whole
 from orchestrator.models.tensor_files import LazyTensor
@@ -15,42 +15,42 @@ from orchestrator.models.weight_files import Reader
 from orchestrator.spec.errors import JobError
 
 
-def merged_tensors(blueprint: Blueprint) -> dict[str, LazyTensor]:
+def merged_tensors(loader: ModelLoader) -> dict[str, LazyTensor]:
     """Under the names of the model without an adapter. To be read in order, which is that of the stored weights.
 
     4-bit layers are coded and decoded first: the adapter was trained against those values.
     """
-    model, stream = blueprint.model, _Stream(blueprint.base_values())
+    model, stream = loader.model, _Stream(loader.base_values())
     layers, quantized = adapted_layers(model), quantized_layers(model)
     if any(hasattr(layer.get_base_layer(), "operands") for layer in layers.values()):
         raise JobError("an adapter cannot be merged into weights that are rounded to three values. Leave out --merge.")
     parameters = {name_without_adapter(n): it for n, it in model.named_parameters() if not is_adapter_weight(n)}
 
     def read(name: str) -> torch.Tensor:
-        value, (layer, _, kind) = stream.take(name).to(blueprint.dtype), name.rpartition(".")
+        value, (layer, _, kind) = stream.take(name).to(loader.dtype), name.rpartition(".")
         if coder := quantized.get(parameters[name]):
             value = coder.unpack(coder.pack(value, value.device))
         if layer in layers:
-            value = _merged(value.float(), kind, layer, layers[layer], blueprint.trained)
-        return value.to(blueprint.dtype).contiguous()
+            value = _merged(value.float(), kind, layer, layers[layer], loader.trained)
+        return value.to(loader.dtype).contiguous()
 
     def lazy(name: str) -> LazyTensor:
         weight = parameters[name]
         shape = quantized[weight].full_shape if weight in quantized else weight.shape
-        return LazyTensor(tuple(shape), blueprint.dtype, partial(read, name))
+        return LazyTensor(tuple(shape), loader.dtype, partial(read, name))
 
-    order = dict.fromkeys([*(name for name in blueprint.stored_order() if name in parameters), *parameters])
-    return {name: lazy(name) for name in order} | _buffers(blueprint)
+    order = dict.fromkeys([*(name for name in loader.stored_order() if name in parameters), *parameters])
+    return {name: lazy(name) for name in order} | _buffers(loader)
 
 
-def unmerged(blueprint: Blueprint) -> Whole:
+def unmerged(loader: ModelLoader) -> Whole:
     """The value of each of the model's tensors, as a backend would give it. 4-bit weights come coded."""
-    stream, quantized = _Stream(blueprint.base_values()), quantized_layers(blueprint.model)
-    names = {weight: name for name, weight in blueprint.model.named_parameters()}
+    stream, quantized = _Stream(loader.base_values()), quantized_layers(loader.model)
+    names = {weight: name for name, weight in loader.model.named_parameters()}
 
     def read(weight: torch.Tensor) -> torch.Tensor:
         name = names[weight]
-        value = blueprint.trained[name]() if name in blueprint.trained else stream.take(name_without_adapter(name))
+        value = loader.trained[name]() if name in loader.trained else stream.take(name_without_adapter(name))
         return quantized[weight].pack(value, value.device) if weight in quantized else value.to(weight.dtype)
 
     def whole(tensor: torch.Tensor) -> LazyTensor:
@@ -61,10 +61,10 @@ def unmerged(blueprint: Blueprint) -> Whole:
     return whole
 
 
-def _buffers(blueprint: Blueprint) -> dict[str, LazyTensor]:
-    stored = blueprint.model.state_dict()
-    buffers = {name: buffer for name, buffer in blueprint.model.named_buffers() if name in stored}
-    return {name: LazyTensor.of(blueprint.stored_buffer(name, buffer)) for name, buffer in buffers.items()}
+def _buffers(loader: ModelLoader) -> dict[str, LazyTensor]:
+    stored = loader.model.state_dict()
+    buffers = {name: buffer for name, buffer in loader.model.named_buffers() if name in stored}
+    return {name: LazyTensor.of(loader.stored_buffer(name, buffer)) for name, buffer in buffers.items()}
 
 
 class _Stream:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from orchestrator.models.kernels.table import Setting
 from orchestrator.planner.choose import first_choice
 from orchestrator.planner.machines import Machines
+from orchestrator.planner.problem import PlanningProblem
 from orchestrator.planner.reasons import untraced_note, why_chosen, why_nothing_fits
-from orchestrator.planner.search import Situation
 from orchestrator.planner.suggestions import suggestions
 from orchestrator.spec.answer import Answer, Memory
 from orchestrator.spec.plan import Plan
@@ -14,38 +14,38 @@ from orchestrator.spec.units import format_bytes
 
 
 def answer(
-    situation: Situation, machines: Machines | None, auto_precision: bool, exact_lengths: bool, notes: Sequence[str]
+    problem: PlanningProblem, machines: Machines | None, auto_precision: bool, exact_lengths: bool, notes: Sequence[str]
 ) -> Answer:
-    fitting = first_choice(situation) if situation.anything_fits() else None
-    plan, subject, train = fitting or situation.nearest_miss(), situation.forecaster.subject, situation.job.train
-    inventory = subject.inventory
-    steps = train.total_steps(len(situation.sizes)) if exact_lengths else train.steps
-    step_seconds = situation.speedometer.step_seconds(plan)
+    fitting = first_choice(problem) if problem.anything_fits() else None
+    plan, traced_model, train = fitting or problem.nearest_miss(), problem.forecaster.traced_model, problem.job.train
+    inventory = traced_model.inventory
+    steps = train.total_steps(len(problem.sizes)) if exact_lengths else train.steps
+    step_seconds = problem.speedometer.step_seconds(plan)
     return Answer(
         fits=fitting is not None,
-        tight=situation.is_tight(plan),
+        tight=problem.is_tight(plan),
         plan=plan,
-        reason=why_chosen(situation, plan) if fitting else why_nothing_fits(situation),
-        memory=memory_of(situation, plan),
-        hardware=_in_words(situation),
+        reason=why_chosen(problem, plan) if fitting else why_nothing_fits(problem),
+        memory=memory_of(problem, plan),
+        hardware=_in_words(problem),
         precision=train.precision,
-        kernels=_kernels(situation, plan),
-        parameters=sum(subject.stored_elements),
+        kernels=_kernels(problem, plan),
+        parameters=sum(traced_model.stored_elements),
         trainable_parameters=inventory.trained_elements,
         exact_lengths=exact_lengths,
         steps=steps,
         estimated_step_seconds=step_seconds,
         estimated_seconds=steps and steps * step_seconds,
         checkpoint_bytes=(inventory.master + inventory.moments) * inventory.trained_elements + inventory.factored_bytes,
-        suggestions=[] if fitting else suggestions(situation, machines, auto_precision),
-        notes=[*notes, *filter(None, [untraced_note(situation)])],
+        suggestions=[] if fitting else suggestions(problem, machines, auto_precision),
+        notes=[*notes, *filter(None, [untraced_note(problem)])],
     )
 
 
-def memory_of(situation: Situation, plan: Plan) -> Memory:
-    forecast, (device, host) = situation.forecaster.forecast(plan), situation.demands(plan)
+def memory_of(problem: PlanningProblem, plan: Plan) -> Memory:
+    forecast, (device, host) = problem.forecaster.forecast(plan), problem.demands(plan)
     parts = {part: size for part, size in vars(forecast.peak).items() if part != "buffers"}
-    capped = situation.predicted_bytes(plan)
+    capped = problem.predicted_bytes(plan)
     on_device = capped + forecast.runtime_bytes
     return Memory(
         tensor_bytes=forecast.peak.total,
@@ -60,15 +60,15 @@ def memory_of(situation: Situation, plan: Plan) -> Memory:
     )
 
 
-def _kernels(situation: Situation, plan: Plan) -> list[str]:
-    forecaster = situation.forecaster
-    of_each_card = (forecaster.subject.chosen_kernels(kind, Setting.of(plan)) for kind in forecaster.kernels)
+def _kernels(problem: PlanningProblem, plan: Plan) -> list[str]:
+    forecaster = problem.forecaster
+    of_each_card = (forecaster.traced_model.chosen_kernels(kind, Setting.of(plan)) for kind in forecaster.kernels)
     names = [[kernel.name for kernel in kernels] for kernels in of_each_card]
     return [name for name in names[0] if all(name in others for others in names)]
 
 
-def _in_words(situation: Situation) -> str:
-    nodes, device = situation.hardware.nodes, situation.hardware.smallest_device
-    workers = f"{situation.workers} × {device.name}" + (" worker" if device.kind == "cpu" else "")
+def _in_words(problem: PlanningProblem) -> str:
+    nodes, device = problem.hardware.nodes, problem.hardware.smallest_device
+    workers = f"{problem.workers} × {device.name}" + (" worker" if device.kind == "cpu" else "")
     memory = format_bytes(min(node.host_memory_bytes for node in nodes))
     return f"{workers} on {len(nodes)} node{'s' if len(nodes) > 1 else ''} with {memory} of RAM"

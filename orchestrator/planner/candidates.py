@@ -15,7 +15,7 @@ from orchestrator.planner.choose import (
 )
 from orchestrator.planner.ladder import is_uneven
 from orchestrator.planner.machines import most_workers_on
-from orchestrator.planner.search import Situation, size_of
+from orchestrator.planner.problem import PlanningProblem, size_of
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.tuning import PlanTrial
@@ -30,9 +30,9 @@ _HOPELESS = 1.5  # times the estimated time of the best sharding
 
 
 class Candidates:
-    def __init__(self, situation: Situation) -> None:
-        self.memory_limit = int(_memory_of_a_worker(situation) * (1 - HEADROOM))
-        self.situation = replace(situation, proven_ceiling=self.memory_limit)
+    def __init__(self, problem: PlanningProblem) -> None:
+        self.memory_limit = int(_memory_of_a_worker(problem) * (1 - HEADROOM))
+        self.problem = replace(problem, proven_ceiling=self.memory_limit)
         self.trials: list[PlanTrial] = []
         self.compiler_works = True
         self._packed_or_not, self._fastest_of = cache(self._with_packing), cache(self._fastest_fitting_of)
@@ -53,7 +53,7 @@ class Candidates:
         return any(self._needs_no_less(plan, trial.plan) for trial in self.trials if not trial.fits)
 
     def predicted_bytes(self, plan: Plan) -> int | None:
-        return None if self.situation.forecaster.subject.untraceable else self.situation.predicted_bytes(plan)
+        return None if self.problem.forecaster.traced_model.untraceable else self.problem.predicted_bytes(plan)
 
     def _wishes(self) -> Iterator[Plan | None]:
         """Those that need no new load come first, and of them those that should fit."""
@@ -62,18 +62,18 @@ class Candidates:
             return
         yield centre
         nearby = self._neighbours(centre)
-        yield from filter(self.situation.fits, nearby)
+        yield from filter(self.problem.fits, nearby)
         yield from nearby
         yield from self._packed_otherwise(centre)
-        if self.situation.job.plan.compile is None and (centre.compile or self._may_compile(centre)):
+        if self.problem.job.plan.compile is None and (centre.compile or self._may_compile(centre)):
             twin = centre.model_copy(update={"compile": not centre.compile})
-            yield twin if self._may_fit(twin) else compiled_instead(self.situation, centre)
+            yield twin if self._may_fit(twin) else compiled_instead(self.problem, centre)
         for plan in filter(None, self._other_shardings(centre)):
             yield self._compiled_like(centre, plan)
 
     def _packed_otherwise(self, centre: Plan) -> Iterator[Plan]:
         """The same plan, unless it has one example at a time or needs too much. Then the best by estimate."""
-        is_open = self.situation.job.plan.packing is None and is_uneven(self.situation.sizes)
+        is_open = self.problem.job.plan.packing is None and is_uneven(self.problem.sizes)
         if not (is_open and self._packed_or_not(not centre.packing)):
             return
         twin = centre.model_copy(update={"packing": not centre.packing})
@@ -84,35 +84,35 @@ class Candidates:
 
     def _start(self) -> Plan | None:
         if failed := [trial.plan for trial in self.trials]:
-            return leaner_than(self.situation, failed)
-        plan = self.situation.fastest(self.situation.fits) or self.situation.nearest_miss()
-        if self.compiler_works and self.situation.hardware.kind == "cuda" and repays_compiling(self.situation, plan):
-            plan = compiled_instead(self.situation, plan) or plan
+            return leaner_than(self.problem, failed)
+        plan = self.problem.fastest(self.problem.fits) or self.problem.nearest_miss()
+        if self.compiler_works and self.problem.hardware.kind == "cuda" and repays_compiling(self.problem, plan):
+            plan = compiled_instead(self.problem, plan) or plan
         return plan if self._is_within_reach(plan) else None
 
     def _may_compile(self, plan: Plan) -> bool:
         """A CPU gains so little by it that only a long run is worth the trial's minutes."""
-        may_pay = self.situation.hardware.kind != "cpu" or repays_compiling(self.situation, plan)
-        return self.compiler_works and may_pay and can_be_compiled(self.situation, plan)
+        may_pay = self.problem.hardware.kind != "cpu" or repays_compiling(self.problem, plan)
+        return self.compiler_works and may_pay and can_be_compiled(self.problem, plan)
 
     def _compiled_like(self, centre: Plan, plan: Plan) -> Plan:
         """The ladder's plans are not compiled, unless the job says so."""
-        if centre.compile and can_be_compiled(self.situation, plan):
+        if centre.compile and can_be_compiled(self.problem, plan):
             return plan.model_copy(update={"compile": True})
         return plan
 
     def _other_shardings(self, centre: Plan) -> Iterator[Plan | None]:
         """The estimate's favourite, the next steps of stage 3's gathering, and the next best stages and offloads."""
-        situation = self._packed_or_not(centre.packing)
-        assert situation
-        yield situation.fastest(self._is_within_reach)
-        shardings = {plan.sharding: plan for plan in situation.ladder}
+        problem = self._packed_or_not(centre.packing)
+        assert problem
+        yield problem.fastest(self._is_within_reach)
+        shardings = {plan.sharding: plan for plan in problem.ladder}
         steps = sorted(sharding for sharding, plan in shardings.items() if plan.placement == centre.placement)
         position = steps.index(centre.sharding)
         for sharding in (*steps[position + 1 :][:1], *steps[:position][-1:]):
             twin = centre.model_copy(update=shardings[sharding].model_dump(include=set(GATHERING_KEYS)))
             yield twin if self._may_fit(twin) else self._fastest_of(centre.packing, sharding)
-        rank = situation.speedometer.rank
+        rank = problem.speedometer.rank
         others = (sharding for sharding, plan in shardings.items() if plan.placement != centre.placement)
         fastest: dict[tuple, Plan] = {}
         for plan in sorted(filter(None, (self._fastest_of(centre.packing, it) for it in others)), key=rank):
@@ -126,7 +126,7 @@ class Candidates:
         larger = [plan for plan in line if size_of(plan) > size_of(centre)]
         # Speed is often flat around one size and yet better far below it, where there is no padding.
         nearby = [*smaller[:1], *smaller[-1:], *larger[:1]]
-        shares = sorted({plan.recompute for plan in self.situation.ladder})
+        shares = sorted({plan.recompute for plan in self.problem.ladder})
         position = shares.index(centre.recompute)
         for share in shares[:position][-1:]:
             nearby += [plan for plan in self._line(centre, share) if size_of(plan) <= size_of(centre)][-1:]
@@ -137,54 +137,54 @@ class Candidates:
         return nearby
 
     def _may_fit(self, plan: Plan) -> bool:
-        return self.situation.fits(plan) and not self.is_ruled_out(plan)
+        return self.problem.fits(plan) and not self.is_ruled_out(plan)
 
     def _line(self, like: Plan, recompute: float) -> list[Plan]:
         """From the smallest micro-batch to the largest within reach."""
-        situation = self._packed_or_not(like.packing)
-        assert situation
-        plans = (plan for plan in situation.ladder if (plan.sharding, plan.recompute) == (like.sharding, recompute))
+        problem = self._packed_or_not(like.packing)
+        assert problem
+        plans = (plan for plan in problem.ladder if (plan.sharding, plan.recompute) == (like.sharding, recompute))
         line = (self._compiled_like(like, plan) for plan in sorted(plans, key=size_of))
         return list(takewhile(self._is_within_reach, line))
 
-    def _with_packing(self, packing: bool) -> Situation | None:
+    def _with_packing(self, packing: bool) -> PlanningProblem | None:
         """Packed and padded plans each have a ladder of their own. This gives None if the job cannot be packed."""
-        if self.situation.ladder[0].packing == packing:
-            return self.situation
-        other = replace(self.situation, job=self.situation.job.replace({"plan.packing": packing}))
+        if self.problem.ladder[0].packing == packing:
+            return self.problem
+        other = replace(self.problem, job=self.problem.job.replace({"plan.packing": packing}))
         try:
             return other if other.ladder else None
         except JobError:
             return None
 
     def _fastest_fitting_of(self, packing: bool, sharding: tuple) -> Plan | None:
-        situation = self._packed_or_not(packing)
-        if situation is None:
+        problem = self._packed_or_not(packing)
+        if problem is None:
             return None
-        return situation.fastest(lambda plan: plan.sharding == sharding and self.situation.fits(plan))
+        return problem.fastest(lambda plan: plan.sharding == sharding and self.problem.fits(plan))
 
     def _is_within_reach(self, plan: Plan) -> bool:
         """Only the device's memory is capped, so the host's is not overdrawn."""
-        if self.situation.forecaster.subject.untraceable:
+        if self.problem.forecaster.traced_model.untraceable:
             return True
-        phases = self.situation.forecaster.forecast(plan).phases
+        phases = self.problem.forecaster.forecast(plan).phases
         if max(phases["evaluation"].total, phases["saving"].total) > self.memory_limit:
             return False  # a trial writes no sample answers and saves nothing, so it would not find that out
-        device, host = self.situation.demands(plan)
-        return device.fill <= REACH and host.fill <= (REACH if self.situation.hardware.kind == "cpu" else 1)
+        device, host = self.problem.demands(plan)
+        return device.fill <= REACH and host.fill <= (REACH if self.problem.hardware.kind == "cpu" else 1)
 
     def _needs_no_less(self, plan: Plan, failed: Plan) -> bool:
         if plan.setup == failed.setup and plan.recompute <= failed.recompute and size_of(plan) >= size_of(failed):
             return True
-        own, other = map(self.situation.forecaster.forecast, (plan, failed))
-        if ran_out_on_host(self.situation, failed):
+        own, other = map(self.problem.forecaster.forecast, (plan, failed))
+        if ran_out_on_host(self.problem, failed):
             return own.worker_host_bytes >= other.worker_host_bytes
         return own.least_bytes >= other.least_bytes
 
 
-def _memory_of_a_worker(situation: Situation) -> int:
+def _memory_of_a_worker(problem: PlanningProblem) -> int:
     """In the terms of `resources.device_memory`."""
-    hardware, workers, allowed = situation.hardware, situation.workers, situation.job.resources
+    hardware, workers, allowed = problem.hardware, problem.workers, problem.job.resources
     if hardware.kind == "cpu":
         there_is = min(
             (min(node.host_memory_bytes, allowed.host_memory or node.host_memory_bytes) - overhead.RAY_ON_A_NODE)
@@ -193,5 +193,5 @@ def _memory_of_a_worker(situation: Situation) -> int:
             for node in hardware.nodes
         )
     else:
-        there_is = hardware.smallest_device.memory_bytes - overhead.gpu_runtime(situation.ladder[0])
+        there_is = hardware.smallest_device.memory_bytes - overhead.gpu_runtime(problem.ladder[0])
     return max(2, min(there_is, allowed.device_memory or there_is))

@@ -14,7 +14,7 @@ from orchestrator.planner import overhead
 from orchestrator.planner.allocator import cached_bytes
 from orchestrator.planner.sharding import sharding_of
 from orchestrator.planner.sharding.base import Sharding, Usage, largest_of
-from orchestrator.planner.subject import Row, Shape, Subject, shape_of, subject_of
+from orchestrator.planner.traced_model import RowShape, Shape, TracedModel, shape_of, traced_model_of
 from orchestrator.planner.tracing.gpu_kernels import Kernels, kernels_of
 from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.spec.hardware import Hardware
@@ -66,8 +66,8 @@ class Forecaster:
         self._cached_bytes: dict[int, int] = {}
 
     @cached_property
-    def subject(self) -> Subject:
-        return subject_of(self._job)
+    def traced_model(self) -> TracedModel:
+        return traced_model_of(self._job)
 
     def floor(self, plan: Plan) -> Forecast:
         """Without activations, and so without a trace."""
@@ -75,10 +75,10 @@ class Forecaster:
         return self._floor(plan.model_copy(update=any_split))
 
     def _without_activations(self, plan: Plan) -> Forecast:
-        return self._over_all_phases(sharding_of(self.subject.inventory, plan, self._on_gpu), [], [])
+        return self._over_all_phases(sharding_of(self.traced_model.inventory, plan, self._on_gpu), [], [])
 
     def _forecast(self, plan: Plan) -> Forecast:
-        sharding = sharding_of(self.subject.inventory, plan, self._on_gpu)
+        sharding = sharding_of(self.traced_model.inventory, plan, self._on_gpu)
         return self._over_all_phases(sharding, list(self._training(sharding)), list(self._evaluation(sharding)))
 
     def _over_all_phases(self, sharding: Sharding, training: list[_Pass], evaluation: list[_Pass]) -> Forecast:
@@ -119,7 +119,7 @@ class Forecaster:
         phases = {name: usage + offloaded for name, usage in phases.items()}
         phases = {"loading": loading + Usage(weights=offloaded.weights)} | phases
         tensors = largest_of(phases.values()).total
-        needed = tensors + overhead.cpu_scratch(plan, self.subject.modules) + overhead.upload(self._job)
+        needed = tensors + overhead.cpu_scratch(plan, self.traced_model.modules) + overhead.upload(self._job)
         error = overhead.CPU_ERROR
         if not (self._job.resources.device_memory or plan.trades_speed_for_memory):
             passing = tensors - (sharding.resident() + offloaded).total
@@ -130,15 +130,15 @@ class Forecaster:
         plan = sharding.plan
         for shape in self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)[0]:
             for kernels in self.kernels:
-                timeline = self.subject.training(shape, plan.recompute, kernels, Setting.of(plan))
+                timeline = self.traced_model.training(shape, plan.recompute, kernels, Setting.of(plan))
                 yield _Pass(timeline, sharding.fullest(timeline, accumulating=plan.accumulation > 1))
 
     def _evaluation(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
         _, scored, generated = self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
         for kernels in self.kernels:
-            timelines = [self.subject.evaluation(shape, kernels, Setting.of(plan)) for shape in scored]
-            timelines += [self.subject.generation(shape, kernels, Setting.of(plan)) for shape in generated]
+            timelines = [self.traced_model.evaluation(shape, kernels, Setting.of(plan)) for shape in scored]
+            timelines += [self.traced_model.generation(shape, kernels, Setting.of(plan)) for shape in generated]
             yield from (_Pass(timeline, sharding.fullest(timeline)) for timeline in timelines)
 
     def _hard_shapes(self, workers: int, rows: int, tokens: int, packing: bool) -> tuple[list[Shape], ...]:
@@ -160,20 +160,20 @@ class Forecaster:
 
     def _loading(self, sharding: Sharding) -> tuple[Usage, int]:
         """The device's peak, and the RAM that reading one weight takes. Each is read, converted and then sharded."""
-        stored_dtype = self.subject.config.dtype
+        stored_dtype = self.traced_model.config.dtype
         drawn = self._job.model.init == "random"
         stored_size = 5 if drawn else getattr(stored_dtype, "itemsize", 4)  # drawn in fp32, and checked with a mask
         kept, peak = 0, (0, 0)
-        for weight, elements in zip(sharding.inventory.weights, self.subject.stored_elements, strict=True):
+        for weight, elements in zip(sharding.inventory.weights, self.traced_model.stored_elements, strict=True):
             kept += sharding.kept_of(weight)
             whole = weight.nbytes if sharding.plan.zero == 3 else 0
             is_copied = not self._on_gpu and stored_size * elements != weight.nbytes
             peak = max(peak, (kept, whole + is_copied * stored_size * elements), key=sum)
         on_device = largest_of([sharding.setup(), Usage(weights=peak[0], buffers=peak[1])])
-        return on_device, (stored_size + sharding.itemsize) * max(self.subject.stored_elements)
+        return on_device, (stored_size + sharding.itemsize) * max(self.traced_model.stored_elements)
 
 
 def _answered(shape: Shape, new_tokens: int) -> Shape:
     if shape[0].target_length:
-        return (Row(max(row.length for row in shape), new_tokens, 0),) * len(shape)
-    return (Row(max((row.length - row.weight) // row.sequences for row in shape) + new_tokens, 0, 0),) * len(shape)
+        return (RowShape(max(row.length for row in shape), new_tokens, 0),) * len(shape)
+    return (RowShape(max((row.length - row.weight) // row.sequences for row in shape) + new_tokens, 0, 0),) * len(shape)

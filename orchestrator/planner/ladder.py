@@ -12,10 +12,10 @@ from orchestrator.data.examples import Sizes
 from orchestrator.models.network import recomputed_layers
 from orchestrator.models.packing import has_attention_dropout
 from orchestrator.planner.speed import SATURATING_A_CPU, SATURATING_TOKENS
-from orchestrator.planner.subject import Subject
+from orchestrator.planner.traced_model import TracedModel
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
-from orchestrator.spec.plan import FUSED_MODELS, Offload, Pins, Plan
+from orchestrator.spec.plan import FUSED_MODELS, FixedSettings, Offload, Plan
 from orchestrator.spec.validity import GATHERING_KEYS, Facts, why_invalid
 
 _RECOMPUTED_SHARES = (1.0, 0.5, 0.25, 0.75)
@@ -26,31 +26,31 @@ _WORK_THAT_HIDES_A_CALL = 2**28  # tokens × width²; an estimate
 
 
 def valid_plans(
-    job: Job, workers: int, sizes: Sizes, subject: Subject, on_gpu: bool, eval_sizes: Sequence[Sizes] = ()
+    job: Job, workers: int, sizes: Sizes, traced_model: TracedModel, on_gpu: bool, eval_sizes: Sequence[Sizes] = ()
 ) -> list[Plan]:
     longest_row = max(int(each.of_one_sequence()[0].max()) for each in (sizes, *eval_sizes))
     facts = Facts(
         longest_example(sizes),
-        _drops_layers(subject.config),
-        subject.layers > 0,
-        subject.config.model_type in FUSED_MODELS,
-        subject.why_not_packable(longest_row),
-        _rescaling_from(subject.config, longest_row),
-        has_separate_experts=subject.has_separate_experts,
+        _drops_layers(traced_model.config),
+        traced_model.layers > 0,
+        traced_model.config.model_type in FUSED_MODELS,
+        traced_model.why_not_packable(longest_row),
+        _rescaling_from(traced_model.config, longest_row),
+        has_separate_experts=traced_model.has_separate_experts,
     )
     if reason := why_invalid(job, job.plan, facts):
         raise JobError(reason)
-    reasons = {pins: why_invalid(job, pins, facts) for pins in _shardings(job.plan, workers, on_gpu)}
+    reasons = {fixed: why_invalid(job, fixed, facts) for fixed in _shardings(job.plan, workers, on_gpu)}
     if all(reasons.values()):  # the last without NVMe tells best what stands in the way
         raise JobError(min(reversed(reasons.values()), key=lambda reason: "nvme_path" in str(reason)))
-    packing = is_uneven(sizes) and not why_invalid(job, Pins(packing=True), facts)
-    packing = packing and (not on_gpu or _repays_packing(job, subject.config, sizes))
+    packing = is_uneven(sizes) and not why_invalid(job, FixedSettings(packing=True), facts)
+    packing = packing and (not on_gpu or _repays_packing(job, traced_model.config, sizes))
     settled: dict[str, Any] = {"packing": packing}
     settled |= job.plan.model_dump(include={"packing", "kernels", "compile"}, exclude_none=True)
     choices = product(
-        [pins.model_dump(exclude_none=True, exclude={"compile"}) for pins, reason in reasons.items() if not reason],
+        [fixed.model_dump(exclude_none=True, exclude={"compile"}) for fixed, reason in reasons.items() if not reason],
         _micro_batches(job, workers, sizes, on_gpu, settled["packing"]),
-        _recomputed_shares(job.plan, subject.layers),
+        _recomputed_shares(job.plan, traced_model.layers),
     )
     plans = (
         Plan(workers=workers, recompute=share, **settled, **sharding, **split) for sharding, split, share in choices
@@ -82,15 +82,15 @@ def _drops_layers(config: PreTrainedConfig) -> bool:
     return any(value for key, value in config.to_dict().items() if key.endswith("layerdrop"))
 
 
-def _shardings(pins: Pins, workers: int, on_gpu: bool) -> Iterator[Pins]:
+def _shardings(fixed: FixedSettings, workers: int, on_gpu: bool) -> Iterator[FixedSettings]:
     # On the CPU, offload to RAM would move nothing.
     places = [place for place in get_args(Offload) if on_gpu or place != "cpu"]
-    pinned = pins.model_dump(include=set(GATHERING_KEYS), exclude_none=True)
-    stage = 3 if pins.zero is None and any(pinned.values()) else pins.zero
+    pinned = fixed.model_dump(include=set(GATHERING_KEYS), exclude_none=True)
+    stage = 3 if fixed.zero is None and any(pinned.values()) else fixed.zero
     for zero, optimizer, parameters in product(
         range(4) if stage is None else [stage],
-        [pins.offload_optimizer] if pins.offload_optimizer else places,
-        [pins.offload_parameters] if pins.offload_parameters else places,
+        [fixed.offload_optimizer] if fixed.offload_optimizer else places,
+        [fixed.offload_parameters] if fixed.offload_parameters else places,
     ):
         has_nothing_to_do = zero and workers == 1 and optimizer == parameters == "none"
         if stage is None and has_nothing_to_do:
@@ -98,7 +98,7 @@ def _shardings(pins: Pins, workers: int, on_gpu: bool) -> Iterator[Pins]:
         placement = {"zero": zero, "offload_optimizer": optimizer, "offload_parameters": parameters}
         gathers = workers > 1 or parameters != "none"
         for step in _gathering_steps(gathers, on_gpu) if zero == 3 else [_LEANEST_GATHERING]:
-            yield Pins(**placement | step | pinned, compile=pins.compile)
+            yield FixedSettings(**placement | step | pinned, compile=fixed.compile)
 
 
 def _gathering_steps(gathers: bool, on_gpu: bool) -> list[dict[str, Any]]:
@@ -115,13 +115,13 @@ def _gathering_steps(gathers: bool, on_gpu: bool) -> list[dict[str, Any]]:
 
 def _micro_batches(job: Job, workers: int, sizes: Sizes, on_gpu: bool, packing: bool) -> list[dict[str, int]]:
     """One for each way to cut a worker's share of the longest examples evenly. Shorter ones fill the same budget."""
-    pins, share = job.plan, math.ceil(min(job.train.batch_size, len(sizes)) / workers)
+    fixed, share = job.plan, math.ceil(min(job.train.batch_size, len(sizes)) / workers)
     widest = int(sizes.length.max() + sizes.target_length.max())
     shortest = int((sizes.length + sizes.target_length).min())
     counts = sorted({math.ceil(share / parts) for parts in range(1, share + 1)}, reverse=True)
-    if pins.micro_batch:  # a smaller budget would undo the pin
-        limits = [(pins.micro_batch, pins.micro_batch_tokens or min(pins.micro_batch, share) * widest)]
-    elif budget := pins.micro_batch_tokens:
+    if fixed.micro_batch:  # a smaller budget would undo the pin
+        limits = [(fixed.micro_batch, fixed.micro_batch_tokens or min(fixed.micro_batch, share) * widest)]
+    elif budget := fixed.micro_batch_tokens:
         limits = [(min(rows, budget // shortest), budget) for rows in counts]
     else:
         # On the CPU, more tokens are no faster, and the RAM is shared with whatever else runs there.
@@ -137,8 +137,8 @@ def _micro_batches(job: Job, workers: int, sizes: Sizes, on_gpu: bool, packing: 
     return splits
 
 
-def _recomputed_shares(pins: Pins, layers: int) -> list[float]:
-    if pins.recompute is not None:
-        return [pins.recompute]
+def _recomputed_shares(fixed: FixedSettings, layers: int) -> list[float]:
+    if fixed.recompute is not None:
+        return [fixed.recompute]
     by_count = {recomputed_layers(share, layers): share for share in reversed(_RECOMPUTED_SHARES) if layers}
     return [0.0, *sorted(by_count.values())]

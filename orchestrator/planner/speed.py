@@ -13,8 +13,8 @@ from orchestrator.data.examples import Sizes
 from orchestrator.models.kernels.table import Setting
 from orchestrator.planner.forecast import Forecaster
 from orchestrator.planner.gpus import card_like
-from orchestrator.planner.subject import shape_of
-from orchestrator.planner.tracing.timeline import Stretch
+from orchestrator.planner.traced_model import shape_of
+from orchestrator.planner.tracing.timeline import Slice
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
@@ -85,7 +85,7 @@ class Speedometer:
 
     def _stage_3_seconds(self, plan: Plan, micro_batches: float, uses: float, computing: float) -> float:
         """What gathering weights and reducing gradients add to the passes."""
-        rates, model = self._rates, self._forecaster.subject.inventory
+        rates, model = self._rates, self._forecaster.traced_model.inventory
         exchanging = (1 - 1 / plan.workers) / rates.peers  # for each byte
         links = {"none": math.inf, "cpu": rates.host_link, "nvme": _NVME_RATE}
         fetching = exchanging + 1 / plan.workers / links[plan.offload_parameters]
@@ -104,7 +104,7 @@ class Speedometer:
 
     def _moving_seconds(self, plan: Plan, micro_batches: float) -> float:
         """The update itself, and below stage 3 the collective calls and offload."""
-        rates, model = self._rates, self._forecaster.subject.inventory
+        rates, model = self._rates, self._forecaster.traced_model.inventory
         gradients, trained = model.gradient * model.trained_elements, model.itemsize * model.trained_elements
         exchanged = (
             2 * gradients,
@@ -129,7 +129,7 @@ class Speedometer:
         shape, kernels = shape_of(typical, self._sizes, self._is_custom), self._forecaster.kernels[0]
         passes = []
         for times in (1, 2):
-            timeline = self._forecaster.subject.training(shape * times, 0.0, kernels, Setting(stage_3=stage_3))
+            timeline = self._forecaster.traced_model.training(shape * times, 0.0, kernels, Setting(stage_3=stage_3))
             forward = _summed(takewhile(lambda stretch: stretch.opening != "backward", timeline))
             passes.append(np.array([forward, _summed(timeline) - forward]))
         of_the_examples = np.clip(passes[1] - passes[0], 0, passes[0])
@@ -144,7 +144,7 @@ class Speedometer:
         return len(parts) / steps, sum(computed_tokens(part.indices, self._sizes, plan) for part in parts) / steps
 
 
-def _summed(stretches: Iterable[Stretch]) -> np.ndarray:
+def _summed(stretches: Iterable[Slice]) -> np.ndarray:
     work = [
         (it.flops, it.traffic_of_products, it.traffic - it.traffic_of_products, it.kernels, it.opening == "use")
         for it in stretches

@@ -12,7 +12,7 @@ from orchestrator.data.examples import Sizes
 from orchestrator.planner.gpus import CARDS
 from orchestrator.planner.machines import Machines
 from orchestrator.planner.precision import settle_precision
-from orchestrator.planner.search import Situation
+from orchestrator.planner.problem import PlanningProblem
 from orchestrator.spec.answer import Suggestion
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import ignore
@@ -23,14 +23,14 @@ _MOST_WORKERS, _MOST_CPU_WORKERS = 512, 16
 _LENGTHS = sorted(size * 2**power for size in (2, 3) for power in range(4, 24))
 _HOST_GIB = sorted(size * 2**power for size in (2, 3) for power in range(1, 12))
 
-Candidate = tuple[Suggestion, Situation]
+Candidate = tuple[Suggestion, PlanningProblem]
 
 
 def suggestions(
-    situation: Situation, machines: Machines | None = None, auto_precision: bool = False
+    problem: PlanningProblem, machines: Machines | None = None, auto_precision: bool = False
 ) -> list[Suggestion]:
     """`machines` is what the hardware was made from, if it was described; then the changes to it come with flags."""
-    advisor = _Advisor(situation, machines, auto_precision)
+    advisor = _Advisor(problem, machines, auto_precision)
     kinds: list[Callable[[], Iterable[Candidate]]] = [
         advisor.without_pins,
         advisor.higher_limits,
@@ -46,9 +46,9 @@ def suggestions(
     return [advice for advice in found if advice]
 
 
-def _fits(situation: Situation) -> bool:
+def _fits(problem: PlanningProblem) -> bool:
     try:
-        return situation.anything_fits()
+        return problem.anything_fits()
     except JobError:  # the change does not suit this model, or these pins
         return False
 
@@ -56,9 +56,9 @@ def _fits(situation: Situation) -> bool:
 class _Advisor:
     """Each method gives changes of one kind, smallest first."""
 
-    def __init__(self, situation: Situation, machines: Machines | None, auto_precision: bool) -> None:
-        self._now, self._job, self._machines, self._auto_precision = situation, situation.job, machines, auto_precision
-        self._demands = [situation.demands(plan) for plan in situation.leanest]
+    def __init__(self, problem: PlanningProblem, machines: Machines | None, auto_precision: bool) -> None:
+        self._now, self._job, self._machines, self._auto_precision = problem, problem.job, machines, auto_precision
+        self._demands = [problem.demands(plan) for plan in problem.leanest]
 
     def without_pins(self) -> Iterator[Candidate]:
         pinned = [f"plan.{key}" for key in self._job.plan.model_dump(exclude_none=True)]
@@ -140,7 +140,7 @@ class _Advisor:
             return {"data.max_length": length, "data.overlong": "truncate"}
         return {"data.max_length": length}
 
-    def _cut_to(self, length: int) -> Situation:
+    def _cut_to(self, length: int) -> PlanningProblem:
         train, *evals = (sizes.cut(length) for sizes in (self._now.sizes, *self._now.eval_sizes))
         return replace(self._now, job=self._job.replace(self._keys_for(length)), sizes=train, eval_sizes=evals)
 
@@ -165,7 +165,7 @@ class _Advisor:
         job, hardware = self._job, machines.hardware
         if self._auto_precision:
             asked = job.replace({"train.precision": "auto"})
-            precision = settle_precision(asked, self._now.forecaster.subject.config, hardware, ignore)
+            precision = settle_precision(asked, self._now.forecaster.traced_model.config, hardware, ignore)
             job = job.replace({"train.precision": precision})
         flags = {
             "gpu": machines.card.name,

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.commands.submit.submission import Submission
 from orchestrator.data.rows import printable_lines
 from orchestrator.report.scores import before_and_after, class_lines
 from orchestrator.report.terminal import describe_recovery
-from orchestrator.runtime.submit.submission import Submission
 from orchestrator.spec.events import Recovered
 from orchestrator.spec.units import format_bytes
 from orchestrator.storage.location import Location

@@ -1,1 +1,1 @@
-"""Everything that touches Ray: connecting, probing, encoding, training and recovering."""
+"""One run from request to end: resolving the job, supervising its attempts and recovering."""

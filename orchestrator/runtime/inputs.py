@@ -7,11 +7,11 @@ from pydantic import BaseModel
 
 from orchestrator.data.examples import EncodedSet
 from orchestrator.data.repeats import origins_in
-from orchestrator.runtime.encode import Prepared
 from orchestrator.spec.paths import joined
 from orchestrator.storage.formats import Stored
 from orchestrator.storage.location import Location
 from orchestrator.storage.run_folder import RunFolder, read_if_there
+from orchestrator.tasks.prepare import Prepared
 
 _MANIFEST, _TOKENIZER, _TRAINED_ROWS = "inputs.json", "tokenizer", "trained-rows.npy"
 

@@ -5,9 +5,7 @@ import json
 from dataclasses import replace
 
 from orchestrator.models.loading import weightless_model
-from orchestrator.runtime.check import findings_of
 from orchestrator.runtime.disk_space import require_room
-from orchestrator.runtime.encode import Prepared, prepare, with_labels
 from orchestrator.runtime.identity import identify, refuse_other_job
 from orchestrator.runtime.inheritance import how_start_was_trained
 from orchestrator.runtime.inputs import Inputs
@@ -17,6 +15,8 @@ from orchestrator.spec.events import Event, Listener, Notice, ignore
 from orchestrator.spec.job import Job
 from orchestrator.spec.secrets import Secrets
 from orchestrator.storage.run_folder import RunFolder, Summary
+from orchestrator.tasks.findings import findings_of
+from orchestrator.tasks.prepare import Prepared, prepare, with_labels
 
 
 def prepare_data(job: Job, emit: Listener, on_ray: bool, trained_on: str | None) -> tuple[Job, Prepared]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from orchestrator.runtime.failures import Cause, Failure
+from orchestrator.cluster.failures import Cause, Failure
 from orchestrator.spec.errors import RunError
 from orchestrator.spec.plan import Plan
 
@@ -11,7 +11,7 @@ MOST_LOSSES_WITHOUT_A_STEP = 10
 MOST_STUCK = 2
 
 
-class Setback(NamedTuple):
+class FailedAttempt(NamedTuple):
     failure: Failure
     plan: Plan
     step: int
@@ -19,24 +19,27 @@ class Setback(NamedTuple):
     made_steps: bool
 
 
-class Patience:
+class RetryPolicy:
     """Raises when trying again has no prospect. Lost machines have a budget of their own."""
 
     def __init__(self, log: object) -> None:
         self._log = log
-        self._setbacks: list[Setback] = []
+        self._setbacks: list[FailedAttempt] = []
 
-    def note(self, setback: Setback) -> None:
-        self._setbacks.append(setback)
-        failure = setback.failure
+    def note(self, failed_attempt: FailedAttempt) -> None:
+        self._setbacks.append(failed_attempt)
+        failure = failed_attempt.failure
         if failure.error:
             raise failure.error
         if failure.cause == Cause.CRASH:
             raise RunError(f"{failure.message}\nThe traceback is in {self._log}.")
-        if sum(each.failure.cause == Cause.STUCK for each in self._setbacks if each.step == setback.step) >= MOST_STUCK:
+        if (
+            sum(each.failure.cause == Cause.STUCK for each in self._setbacks if each.step == failed_attempt.step)
+            >= MOST_STUCK
+        ):
             raise RunError(
-                f"{failure.message}, again after step {setback.step}. Check the network between the nodes; if they "
-                "are only slow, raise resources.collective_timeout."
+                f"{failure.message}, again after step {failed_attempt.step}. Check the network between the nodes; "
+                "if they are only slow, raise resources.collective_timeout."
             )
         losses = [each for each in self._setbacks if each.failure.cause != Cause.MEMORY]
         idle = sum(not each.made_steps for each in losses[-MOST_LOSSES_WITHOUT_A_STEP:])

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from orchestrator.runtime.encode import preflight
+from orchestrator.cluster.packages import require_installed
 from orchestrator.runtime.identity import inherit, refuse_other_job
 from orchestrator.runtime.inheritance import with_inherited
 from orchestrator.runtime.origin import find_origin
-from orchestrator.runtime.packages import require_installed
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Listener
 from orchestrator.spec.job import Job
@@ -18,6 +17,7 @@ from orchestrator.spec.units import parse_seconds
 from orchestrator.spec.validity import why_invalid
 from orchestrator.storage.location import require_bucket
 from orchestrator.storage.run_folder import Origin, RunFolder
+from orchestrator.tasks.prepare import preflight
 
 Follow = Callable[[Job, Listener], AbstractContextManager[list[Listener]]]
 """Gives further listeners to a run that has begun. It is left once the run's end is recorded."""

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
+from orchestrator.cluster.launcher import Launcher
+from orchestrator.cluster.library_logs import logging_to
+from orchestrator.cluster.scaling import Scaler
+from orchestrator.cluster.stopping import Stopper
 from orchestrator.models.config import load_config, pinned_revision
 from orchestrator.planner.precision import settle_precision
 from orchestrator.runtime.broadcast import Broadcast
-from orchestrator.runtime.chatter import logging_to
-from orchestrator.runtime.encode import encode
-from orchestrator.runtime.host import Host
 from orchestrator.runtime.identity import identify, refuse_other_job, refuse_other_model, with_settled
 from orchestrator.runtime.opening import open_run, prepare_data
 from orchestrator.runtime.request import Request
-from orchestrator.runtime.staffing import Staffing
-from orchestrator.runtime.stopping import Stopper
 from orchestrator.runtime.supervisor import Supervisor
 from orchestrator.spec.errors import DataError, DoesNotFitError, JobError, RunError, StoppedError
 from orchestrator.spec.events import Listener, Notice
@@ -26,10 +25,13 @@ from orchestrator.storage.lease import Lease
 from orchestrator.storage.log import Log
 from orchestrator.storage.recorder import Recorder
 from orchestrator.storage.run_folder import RunFolder, remove_partial_files
+from orchestrator.tasks.prepare import encode
 
 
-def carry_out(request: Request, listener: Listener, host: Host | None = None, stopper: Stopper | None = None) -> None:
-    """A sweep gives its trials their `host` and `stopper`."""
+def run_job(
+    request: Request, listener: Listener, launcher: Launcher | None = None, stopper: Stopper | None = None
+) -> None:
+    """A sweep gives its trials their `launcher` and `stopper`."""
     secrets = Secrets(request.job.resources.env)
     folder, emit = request.folder, Broadcast(secrets, listener)
     stopper = stopper or Stopper(emit)
@@ -52,12 +54,12 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
             refuse_other_job(job, folder, identify(job, encode(job, emit, trained_on=trained_on), request.origin))
             emit(Notice(message=f"{folder.location} is finished, and is not trained again."))
             return
-        host = host or stack.enter_context(_host(request, job, emit))
+        launcher = launcher or stack.enter_context(_launcher(request, job, emit))
         stack.enter_context(stopper.handling_signals())  # Ray has put a handler of its own on SIGTERM
         encoded = cache(partial(prepare_data, job, emit, request.use_ray, trained_on))
         resources = job.resources if request.use_ray else Resources()
-        staffing = Staffing(resources, host, stopper, emit, before_machines_start=encoded)
-        precision = settle_precision(job, config, staffing.first_hardware, emit)
+        scaler = Scaler(resources, launcher, stopper, emit, before_machines_start=encoded)
+        precision = settle_precision(job, config, scaler.first_hardware, emit)
         job, prepared = encoded()
         job, data = with_settled(job, precision, job.model.revision), prepared.data
         recorder = Recorder(folder, open_run(job, prepared, request, emit), job, lease.is_held, emit)
@@ -66,29 +68,29 @@ def carry_out(request: Request, listener: Listener, host: Host | None = None, st
         with _recording_the_end(recorder), secrets.hidden_in_errors():
             stored = job.without_rows()  # workers have no use for rows that were given in memory
             if request.tune_seconds:
-                from orchestrator.runtime.search.tune_job import tune_before_run
+                from orchestrator.runtime.autotune.tune_job import tune_before_run
 
-                tune_before_run(request, stored, data, host, staffing, stopper, emit)
+                tune_before_run(request, stored, data, launcher, scaler, stopper, emit)
             Supervisor(
-                stored, data, request.origin, folder, recorder, host, staffing, stopper, emit, request.profile
+                stored, data, request.origin, folder, recorder, launcher, scaler, stopper, emit, request.profile
             ).run()
 
 
 @contextmanager
-def _host(request: Request, job: Job, emit: Listener) -> Iterator[Host]:
+def _launcher(request: Request, job: Job, emit: Listener) -> Iterator[Launcher]:
     if not request.use_ray:
-        from orchestrator.runtime.in_process import InProcess
+        from orchestrator.cluster.in_process import InProcessLauncher
 
         if (workers := job.resources.workers) and workers.min > 1:
             emit(Notice(message=f"Without Ray there is one worker, not the job's {workers.min}.", warning=True))
         if accelerator := job.resources.accelerator:
             emit(Notice(message=f"Without Ray this machine's device is used, {accelerator} or not.", warning=True))
-        yield InProcess()
+        yield InProcessLauncher()
         return
-    from orchestrator.runtime.on_ray import on_ray
+    from orchestrator.cluster.ray.launcher import on_ray
 
-    with on_ray(job, request.address, emit, for_trials=request.tune_seconds is not None) as host:
-        yield host
+    with on_ray(job, request.address, emit, for_trials=request.tune_seconds is not None) as launcher:
+        yield launcher
 
 
 @contextmanager

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+from orchestrator.cluster.failures import Cause, Failure
+from orchestrator.cluster.launcher import Launcher, holding_machines
+from orchestrator.cluster.scaling import Scaler
+from orchestrator.cluster.staging import local_copy
+from orchestrator.cluster.stopping import Stopper
 from orchestrator.data.examples import EncodedData, Examples
 from orchestrator.engine.assignment import Assignment
 from orchestrator.planner.choose import choose_plan
-from orchestrator.runtime.failures import Cause, Failure
-from orchestrator.runtime.host import Host, holding_machines
+from orchestrator.runtime.autotune.tuned import tokens_of_run, tuned_plan, tuning_file
 from orchestrator.runtime.identity import reference_key
-from orchestrator.runtime.recovery import Patience, Setback
-from orchestrator.runtime.staffing import Staffing
-from orchestrator.runtime.staging import local_copy
-from orchestrator.runtime.stopping import Stopper
-from orchestrator.runtime.tuned import tokens_of_run, tuned_plan, tuning_file
+from orchestrator.runtime.recovery import FailedAttempt, RetryPolicy
 from orchestrator.spec.errors import DoesNotFitError, JobError, StoppedError
 from orchestrator.spec.events import Event, Listener, ModelSaved, Notice, Phase, Planned, Recovered, Stepped, StopFailed
 from orchestrator.spec.hardware import Hardware
@@ -33,8 +33,8 @@ class Supervisor:
     origin: Origin | None
     folder: RunFolder
     recorder: Recorder
-    host: Host
-    staffing: Staffing
+    launcher: Launcher
+    scaler: Scaler
     stopper: Stopper
     emit: Listener
     """Reaches the recorder too."""
@@ -44,7 +44,7 @@ class Supervisor:
         local = local_copy(self.data)
         self._sizes = Examples(local.train.shards).sizes
         self._eval_sizes = [Examples(encoded.shards).sizes for encoded in local.evals.values()]
-        self._patience = Patience(self.folder.log_file)
+        self._retry_policy = RetryPolicy(self.folder.log_file)
         self._summary = self.recorder.summary
         self._summary.total_steps = self.job.train.total_steps(len(self._sizes))
         self._finished = False
@@ -53,8 +53,8 @@ class Supervisor:
         cause = "the run's process ended without stopping" if self._summary.status == "running" else None
         while not self._finished:
             self.stopper.unsaved_work = False
-            hardware, workers = self.staffing.gather()
-            with holding_machines(self.host, workers):  # the attempt takes their slots over
+            hardware, workers = self.scaler.gather()
+            with holding_machines(self.launcher, workers):  # the attempt takes their slots over
                 planned, checkpoint = self._plan(hardware, workers), self._latest_checkpoint()
                 self._announce(cause, planned, checkpoint.step if checkpoint else 0)
                 cause = self._attempt(planned, checkpoint, hardware)
@@ -62,7 +62,7 @@ class Supervisor:
     def _plan(self, hardware: Hardware, workers: int) -> Planned:
         self.emit(Phase(title="Planning"))
         failed = [plan for plan in self._out_of_memory(hardware) if plan.workers == workers]
-        if self._patience.suspects_memory() and self._summary.plan and self._summary.plan.workers == workers:
+        if self._retry_policy.suspects_memory() and self._summary.plan and self._summary.plan.workers == workers:
             with suppress(DoesNotFitError):  # a suspicion is no reason to give up
                 return choose_plan(
                     self.job, hardware, workers, self._sizes, [*failed, self._summary.plan], eval_sizes=self._eval_sizes
@@ -86,13 +86,13 @@ class Supervisor:
         for step in reversed(self.folder.checkpoints.steps()):
             self.emit(Phase(title=f"Verifying the checkpoint of step {step}"))
             try:
-                return self.folder.checkpoints.open(step, self.host.check)
+                return self.folder.checkpoints.open(step, self.launcher.check)
             except DamagedCheckpointError as error:
                 self.emit(Notice(message=f"Going back further, as {error}.", warning=True))
         if self.origin is None:
             return None
         try:
-            return RunFolder(self.origin.run).checkpoints.open(self.origin.step, self.host.check)
+            return RunFolder(self.origin.run).checkpoints.open(self.origin.step, self.launcher.check)
         except (DamagedCheckpointError, FileNotFoundError) as error:
             raise JobError(f"--from: {error}. Name another step with RUN@step, in a new output.path.") from None
 
@@ -101,7 +101,7 @@ class Supervisor:
             return None  # the workers have no use for it
         for step in self.recorder.checkpoints_by_merit():
             try:
-                return self.folder.checkpoints.open(step, self.host.check)
+                return self.folder.checkpoints.open(step, self.launcher.check)
             except DamagedCheckpointError as error:
                 self.emit(Notice(message=f"Taking the next best, as {error}.", warning=True))
         return None
@@ -130,7 +130,7 @@ class Supervisor:
             reference_key=reference_key(self.job) if self.job.task.type == "dpo" else None,
             profile=self.profile,
         )
-        failure = self.host.attempt(assignment, self._observe, lambda: self._should_stop(plan.workers))
+        failure = self.launcher.attempt(assignment, self._observe, lambda: self._should_stop(plan.workers))
         if self._finished:
             return None
         if self.stopper.is_requested():
@@ -140,12 +140,12 @@ class Supervisor:
                 f"after step {summary.steps} of {summary.total_steps}. The same command resumes from {kept}."
             )
         if failure is None:
-            return _WARNED if self.host.is_losing_machines() else "more machines have joined"
-        if failure.cause in (Cause.KILLED, Cause.DISCONNECTED) and self.host.is_losing_machines():
+            return _WARNED if self.launcher.is_losing_machines() else "more machines have joined"
+        if failure.cause in (Cause.KILLED, Cause.DISCONNECTED) and self.launcher.is_losing_machines():
             failure = Failure(cause=Cause.DISCONNECTED, message=_WARNED)  # no kill to suspect a lack of memory behind
         if failure.cause == Cause.MEMORY:
             self._out_of_memory(hardware).append(plan)
-        self._patience.note(Setback(failure, plan, summary.steps, made_steps=summary.steps > start))
+        self._retry_policy.note(FailedAttempt(failure, plan, summary.steps, made_steps=summary.steps > start))
         return failure.message
 
     def _observe(self, event: Event) -> None:
@@ -156,6 +156,6 @@ class Supervisor:
             self.stopper.could_not_save(event.step)
 
     def _should_stop(self, workers: int) -> bool:
-        if self.stopper.is_requested() or self.host.is_losing_machines():
+        if self.stopper.is_requested() or self.launcher.is_losing_machines():
             return True
-        return self.stopper.unsaved_work and self.staffing.could_grow(workers)
+        return self.stopper.unsaved_work and self.scaler.could_grow(workers)

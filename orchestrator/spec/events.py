@@ -32,7 +32,7 @@ class Notice(Event):
     warning: bool = False
 
 
-class Chatter(Event):
+class LibraryLog(Event):
     """Output of libraries, for the log file alone."""
 
     text: str

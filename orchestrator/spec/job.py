@@ -22,7 +22,7 @@ from orchestrator.spec.extensions import ImportedFile
 from orchestrator.spec.messages import explain
 from orchestrator.spec.model import AdapterSpec, ModelSpec
 from orchestrator.spec.paths import anchor, anchor_unless_hub_id
-from orchestrator.spec.plan import Pins
+from orchestrator.spec.plan import FixedSettings
 from orchestrator.spec.resources import Resources
 from orchestrator.spec.section import Section, typed
 from orchestrator.spec.task import DATA_KEYS, TaskSpec
@@ -73,7 +73,7 @@ class Job(Section):
     data: DataSpec
     train: TrainSpec = TrainSpec()
     resources: Resources = Resources()
-    plan: Pins = Pins()
+    plan: FixedSettings = FixedSettings()
     output: Output
     imports: list[ImportedFile] = Field(default_factory=list)
     """Python files of your own, which are run in this order and sent to the workers. They can register tasks, metrics

@@ -14,7 +14,7 @@ Kernels = Literal["auto", "fused", "reference"]
 FUSED_MODELS = ("mamba", "mamba2")
 
 
-class Pins(Section):
+class FixedSettings(Section):
     """The job's `plan`. A key that is given is kept; the others are chosen."""
 
     zero: Stage | None = None
@@ -50,7 +50,7 @@ def _is_stage_3(plan: dict[str, Any]) -> bool:
 
 
 class Plan(Section):
-    """Every key of `Pins`, settled, with the number of workers."""
+    """Every key of `FixedSettings`, settled, with the number of workers."""
 
     workers: PositiveInt = 1
     zero: Stage = 0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator.spec.job import Job
-from orchestrator.spec.plan import Pins, Plan
+from orchestrator.spec.plan import FixedSettings, Plan
 
 GATHERING_KEYS = ("prefetch", "overlap", "keep_gathered")
 
@@ -25,7 +25,7 @@ class Facts:
     """Whether each of its experts is a module that runs only if a token chose it."""
 
 
-def why_invalid(job: Job, plan: Plan | Pins, facts: Facts = Facts()) -> str | None:
+def why_invalid(job: Job, plan: Plan | FixedSettings, facts: Facts = Facts()) -> str | None:
     """The reason and the remedy, or None. Pins are invalid when no choice of the other keys would mend them."""
     offloads = {"offload_optimizer": plan.offload_optimizer, "offload_parameters": plan.offload_parameters}
     gathering = [key for key in GATHERING_KEYS if getattr(plan, key)]

@@ -13,7 +13,7 @@ from orchestrator.spec.events import Progress, StateFile
 from orchestrator.spec.json_text import to_json
 from orchestrator.storage.formats import Stored, stored_content
 from orchestrator.storage.location import Location
-from orchestrator.storage.retry import patiently
+from orchestrator.storage.retry import with_retries
 
 _MANIFEST = "checkpoint.json"
 _FILES_SIDE_BY_SIDE = 4
@@ -113,10 +113,10 @@ def sha256_of(blocks: Iterable[bytes]) -> str:
 def damage(folder: Location, expected: StateFile) -> str | None:
     """Says what is wrong with one file of a checkpoint."""
     file = folder / expected.name
-    size = patiently(file.size)
+    size = with_retries(file.size)
     if size != expected.size:
         return f"{expected.name} " + ("is missing" if size is None else f"has {size} of {expected.size} bytes")
-    if patiently(lambda: sha256_of(file.blocks())) != expected.sha256:
+    if with_retries(lambda: sha256_of(file.blocks())) != expected.sha256:
         return f"{expected.name} fails its checksum"
     return None
 

@@ -15,7 +15,7 @@ from pyarrow import fs
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.paths import is_uri
 from orchestrator.storage import transfer
-from orchestrator.storage.retry import Result, patiently
+from orchestrator.storage.retry import Result, with_retries
 
 _GCS_OPTION = "retry_limit_seconds=10"  # Google's client would otherwise retry for 15 minutes, in silence
 _S3_OPTION = "allow_delayed_open=true"  # a small file takes one request, and not the three of a multipart upload
@@ -27,7 +27,7 @@ def filesystem_of(location: str) -> tuple[fs.FileSystem, str]:
     if not is_uri(location):
         return fs.LocalFileSystem(), str(Path(location).absolute())
     try:
-        return patiently(partial(fs.FileSystem.from_uri, _with_our_options(location)))
+        return with_retries(partial(fs.FileSystem.from_uri, _with_our_options(location)))
     except (OSError, ValueError) as error:
         raise JobError(f"cannot open {location}: {error}. Check the address and your credentials.") from None
 
@@ -108,7 +108,7 @@ class Location:
 
     def read(self) -> bytes:
         if not self.is_local:
-            return patiently(partial(transfer.download_whole, self._filesystem, self._path))
+            return with_retries(partial(transfer.download_whole, self._filesystem, self._path))
         with self.open() as file:
             return file.read()
 
@@ -143,11 +143,11 @@ class Location:
         if self.is_local:
             self.write_blocks(lambda: [content])
         else:
-            patiently(partial(transfer.upload_whole, self._filesystem, self._path, content))
+            with_retries(partial(transfer.upload_whole, self._filesystem, self._path, content))
 
     def write_blocks(self, blocks: transfer.Blocks) -> None:
         if not self.is_local:
-            patiently(partial(transfer.upload, self._filesystem, self._path, blocks))
+            with_retries(partial(transfer.upload, self._filesystem, self._path, blocks))
             return
         with self.create() as stream:
             for block in blocks():
@@ -169,7 +169,7 @@ class Location:
                 self._filesystem.delete_file(self._path)
 
     def _ask(self, request: Callable[[], Result]) -> Result:
-        return request() if self.is_local else patiently(request)
+        return request() if self.is_local else with_retries(request)
 
     @property
     def _filesystem(self) -> fs.FileSystem:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from orchestrator.spec.events import Chatter, Event, Notice, Phase
+from orchestrator.spec.events import Event, LibraryLog, Notice, Phase
 from orchestrator.storage.journal import Journal
 from orchestrator.storage.location import Location
 
@@ -22,9 +22,9 @@ class Log:
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Chatter() if self._characters > _MOST_CHATTER:
+            case LibraryLog() if self._characters > _MOST_CHATTER:
                 return
-            case Chatter(text=text) | Notice(message=text) | Phase(title=text, done=None):
+            case LibraryLog(text=text) | Notice(message=text) | Phase(title=text, done=None):
                 self._characters += len(text)
                 self._early.append(f"{time.strftime('%F %T')} {text}")
         while self._journal and self._early:

@@ -14,7 +14,7 @@ from orchestrator.spec.paths import with_users_paths
 from orchestrator.spec.scores import by_merit
 from orchestrator.storage.formats import FORMAT
 from orchestrator.storage.journal import Journal
-from orchestrator.storage.retry import describe, patiently
+from orchestrator.storage.retry import describe, with_retries
 from orchestrator.storage.run_folder import Evaluation, RunFolder, Status, Summary, json_lines, remove_partial_files
 
 _QUIET_SECONDS = 60
@@ -71,7 +71,7 @@ class Recorder:
         self.summary.status, self.summary.error = status, error and with_users_paths(error)
         if error is None:
             self._guarded(lambda: self._prune(self.summary.steps))  # an earlier start may have been killed before it
-            patiently(self._save)
+            with_retries(self._save)
         else:
             self._guarded(self._save)  # the first error is the one to show
 
@@ -119,7 +119,7 @@ class Recorder:
     def _record_share(self, share: events.ShareWritten) -> None:
         step, checkpoints = share.progress.step, self._folder.checkpoints
         self._shares[step].append(share)
-        if len(self._shares[step]) < share.ranks or not patiently(self._owns):
+        if len(self._shares[step]) < share.ranks or not with_retries(self._owns):
             return
         shares = sorted(self._shares.pop(step), key=lambda each: each.rank)
         self.summary.checkpoint_seconds += max(each.stalled_seconds for each in shares)
@@ -129,8 +129,8 @@ class Recorder:
             message = f"The checkpoint of step {step} could not be written ({error}). Earlier ones are intact."
             self._warn("checkpoint", message)
             return
-        patiently(self._save)  # first, so that no checkpoint is ahead of the metrics
-        patiently(lambda: checkpoints.commit(share.progress, [file for each in shares for file in each.files]))
+        with_retries(self._save)  # first, so that no checkpoint is ahead of the metrics
+        with_retries(lambda: checkpoints.commit(share.progress, [file for each in shares for file in each.files]))
         self._emit(events.Checkpointed(step=step))
         self._prune(step)
 

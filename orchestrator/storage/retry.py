@@ -26,7 +26,7 @@ class StorageAwayError(OSError):
     """Every try has failed. Callers further out do not try again, so that waits do not multiply."""
 
 
-def patiently(action: Callable[[], Result]) -> Result:
+def with_retries(action: Callable[[], Result]) -> Result:
     """Tries again after each of `PAUSES`. A refused permission or a missing file is raised at once."""
     pauses = iter(PAUSES)
     while True:

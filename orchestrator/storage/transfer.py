@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from orchestrator.spec.units import MIB
-from orchestrator.storage.retry import patiently
+from orchestrator.storage.retry import with_retries
 
 Blocks = Callable[[], Iterable[Any]]
 """Gives the bytes of a file from its start, as often as it is called."""
@@ -85,7 +85,7 @@ def open_object(filesystem: fs.FileSystem, path: str) -> pa.NativeFile:
             raise OSError(f"{path} could not be read")
         return file
 
-    return pa.PythonFile(io.BufferedReader(_RangeReader(patiently(connect)), _READ_AHEAD_BYTES), "r")
+    return pa.PythonFile(io.BufferedReader(_RangeReader(with_retries(connect)), _READ_AHEAD_BYTES), "r")
 
 
 class _RangeReader(io.RawIOBase):
@@ -106,7 +106,7 @@ class _RangeReader(io.RawIOBase):
         length = min(len(buffer), self._size - self._position, DOWNLOAD_BLOCK_BYTES)
         if length <= 0:
             return 0
-        content = patiently(partial(self._file.read_at, length, self._position))
+        content = with_retries(partial(self._file.read_at, length, self._position))
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

@@ -5,7 +5,7 @@ from ray.autoscaler._private.util import validate_config
 from ray.scripts.scripts import start
 from ray.util import accelerators
 
-from orchestrator.runtime.cluster import spot
+from orchestrator.cluster.ray import spot
 from tests.clusters.files import LAUNCHERS, ROOT, launcher, provider_keys, written
 
 CLOUDS = [name for name in LAUNCHERS if name != "on-premises"]

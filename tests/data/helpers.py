@@ -8,10 +8,10 @@ from orchestrator.data.examples import EncodedData, Examples
 from orchestrator.data.layouts import Layouts
 from orchestrator.data.sources import open_source
 from orchestrator.data.tally import Tally
-from orchestrator.runtime.check import check
-from orchestrator.runtime.encode import encode
 from orchestrator.spec.events import Notice, Phase, ignore
 from orchestrator.spec.sources import SourceSpec
+from orchestrator.tasks.findings import check
+from orchestrator.tasks.prepare import encode
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

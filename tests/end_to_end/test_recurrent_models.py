@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, trainers
 import orchestrator
 from orchestrator import Job
 from orchestrator.data.examples import Examples
-from orchestrator.runtime.encode import encode
 from orchestrator.spec.events import ignore
+from orchestrator.tasks.prepare import encode
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from orchestrator import JobError
-from orchestrator.engine.worker import work
-from orchestrator.runtime.failures import Cause, Failure
+from orchestrator.cluster.failures import Cause, Failure
+from orchestrator.engine.worker import train_worker
 from tests.support.ranks import assign, on_ranks, train_all, train_here
 from tests.support.tiny import CONFIGS
 
@@ -38,7 +38,7 @@ def _train_with_a_late_rank(device, assignment):
 
     ZeroBackend.backward = late_backward
     try:
-        work(assignment, device, lambda event: None)
+        train_worker(assignment, device, lambda event: None)
     except RuntimeError as error:
         return Failure.of(error, torch.distributed.get_rank()).cause
     return None

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from orchestrator import RunError
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.worker import load_backend
-from orchestrator.models.loading import Blueprint
+from orchestrator.models.loading import ModelLoader
 from orchestrator.spec.events import Stepped
 from tests.support.ranks import assign, checkpoint_of, on_ranks, stored_state, train_all, train_here
 from tests.support.tiny import altered_copy, byte_tokenizer, write_rows
@@ -44,7 +44,7 @@ def test_gradients_add_up_in_fp32_and_small_updates_reach_the_masters(tiny_job, 
 def _buffer_dtypes(device, assignments):
     dtypes = []
     for each in assignments:
-        backend = load_backend(Blueprint(each.job, print), each.job, each.plan, Ranks.of_process_group(device))
+        backend = load_backend(ModelLoader(each.job, print), each.job, each.plan, Ranks.of_process_group(device))
         dtypes.append(backend.network.model.model.rotary_emb.inv_freq.dtype)
         backend.close()
     return dtypes

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 import orchestrator
-from orchestrator.engine.inference import frozen_learner
+from orchestrator.engine.inference import frozen_train_step
 from orchestrator.models.kernels import flash, table
 from orchestrator.models.kernels.features import FLASH, LIGER, MAMBA_SSM, TRITON, features_of
 from orchestrator.models.kernels.head import EachScore, SummedScore, cross_entropy_
@@ -20,7 +20,7 @@ from orchestrator.models.kernels.lora import fused_lora
 from orchestrator.models.kernels.mamba import is_mamba_mixer
 from orchestrator.models.kernels.self_check import Comparison, Probe
 from orchestrator.models.kernels.table import KERNELS, Kernel
-from orchestrator.models.loading import Blueprint
+from orchestrator.models.loading import ModelLoader
 from orchestrator.models.mamba.mixers import Mixer
 from orchestrator.spec.events import Notice
 from tests.support.ranks import assign, checkpoint_of, on_ranks, train_all, train_here
@@ -117,8 +117,8 @@ def test_variable_length_attention_is_called_as_torch_defines_it(monkeypatch, wa
 
 def test_eval_and_predict_get_the_kernels_of_a_worker(tiny_job):
     job, events = tiny_job(LORA).with_defaults(), []
-    learner = frozen_learner(Blueprint(job, events.append), job, torch.device("cpu"), rows=2)
-    layer = learner.backend.network.model.model.layers[0]
+    train_step = frozen_train_step(ModelLoader(job, events.append), job, torch.device("cpu"), rows=2)
+    layer = train_step.backend.network.model.model.layers[0]
     assert layer.mlp.up_proj.forward.func is fused_lora
     assert layer.self_attn.config._attn_implementation == "sdpa_by_example"
 

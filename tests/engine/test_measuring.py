@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from orchestrator import Plan
+from orchestrator.cluster.failures import Cause, Failure
 from orchestrator.data.batches import step_batch
 from orchestrator.engine.assignment import TrialRules
 from orchestrator.engine.measuring import measure_plans
-from orchestrator.runtime.failures import Cause, Failure
 from orchestrator.spec.units import MIB
 from tests.support.ranks import assign, on_ranks
 from tests.support.tiny import write_rows

@@ -11,7 +11,7 @@ from torch.nn import functional
 import orchestrator
 from orchestrator import DataError, JobError
 from orchestrator.models.hgrn_bit import bit_layers
-from orchestrator.models.loading import Blueprint, weightless_model
+from orchestrator.models.loading import ModelLoader, weightless_model
 from orchestrator.spec.events import ignore
 from orchestrator.tasks.next_token import DecoderOnly
 from tests.data.helpers import FLAN, GPT2, written
@@ -35,7 +35,7 @@ print(json.dumps(tokenizer.decode(tokens[0, 3:], skip_special_tokens=True).strip
 @pytest.mark.parametrize("way", ["the model's own loss", "the engine's, recomputed"])
 def test_logits_loss_and_gradients_match_the_originals(shared, way):
     folder = shared / "reference/hgrn_bit"
-    network = Blueprint(bare_job(folder, {"train.precision": "fp32"}), ignore).load(CPU)
+    network = ModelLoader(bare_job(folder, {"train.precision": "fp32"}), ignore).load(CPU)
     expected, gradients = load_file(folder / "io.safetensors"), load_file(folder / "grads.safetensors")
     tokens = expected["input_ids"]
     outputs = network.model(tokens, labels=tokens)
@@ -105,7 +105,7 @@ def scratch_job(tiny_job, tiny_model, tmp_path):
 
 
 def test_new_weights_suit_the_tokenizer_and_start_near_a_uniform_guess(scratch_job):
-    model = Blueprint(scratch_job, ignore).load(CPU).model
+    model = ModelLoader(scratch_job, ignore).load(CPU).model
     tokens = torch.randint(259, (4, 50), generator=torch.Generator().manual_seed(0))
     assert (model.config.vocab_size, model.config.eos_token_id) == (259, 0)
     assert functional.cross_entropy(model(tokens).logits.mT, tokens).item() == pytest.approx(math.log(259), rel=0.01)

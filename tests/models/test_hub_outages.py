@@ -28,7 +28,7 @@ _FETCH = """
 import json, sys, time
 from orchestrator.models.config import ModelSpec, load_config, load_tokenizer, pinned_revision
 from orchestrator.models.weight_files import fetch_weight_files, generation_settings
-from orchestrator.runtime.chatter import logging_to
+from orchestrator.cluster.library_logs import logging_to
 from orchestrator.spec import errors, events, hub
 
 time.sleep = lambda seconds: None
@@ -43,7 +43,7 @@ for name in sys.argv[1:]:
         found = str(error)
     print(json.dumps([name, [found, [it.message for it in heard if isinstance(it, events.Notice)]]]))
 
-from orchestrator.runtime.cluster.inspection import _why_hub_is_out_of_reach as why
+from orchestrator.cluster.ray.inspection import _why_hub_is_out_of_reach as why
 print(json.dumps(["inspected", [repr(why(ModelSpec(path=name))) for name in ("org/never", "org/private")]]))
 """
 

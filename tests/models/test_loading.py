@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from orchestrator import JobError
 from orchestrator.models import saving
-from orchestrator.models.loading import Blueprint
+from orchestrator.models.loading import ModelLoader
 from orchestrator.spec.events import Notice
 from tests.support.ranks import assign, train_all, train_here
 from tests.support.reference import mean_loss
@@ -18,7 +18,7 @@ from tests.support.tiny import altered_copy, load_plain, write_rows
 
 
 def weights_of(job):
-    return Blueprint(job.with_defaults(), print).load(torch.device("cpu")).model.state_dict()
+    return ModelLoader(job.with_defaults(), print).load(torch.device("cpu")).model.state_dict()
 
 
 def test_sharded_and_pickled_files_load_like_a_single_one(tiny_job, tiny_model, tmp_path):

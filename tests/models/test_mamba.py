@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import orchestrator
 from orchestrator import JobError
-from orchestrator.models.loading import Blueprint
+from orchestrator.models.loading import ModelLoader
 from orchestrator.models.mamba import scans
 from orchestrator.models.mamba.mixers import replace_mixers
 from orchestrator.spec.events import Notice, ignore
@@ -152,7 +152,7 @@ def native_copy(plain, folder, **keys):
 def test_a_native_checkpoint_loads_as_it_is_and_needs_a_tokenizer_only_to_run(tiny_job, tiny_model, tmp_path, family):
     plain = load_plain(tiny_model(family, vocab_size=264, tie_word_embeddings=True))
     job = tiny_job({"model.path": native_copy(plain, tmp_path / "native", **NATIVE[family])})
-    ours, tokens = Blueprint(job, ignore).load(torch.device("cpu")).model, torch.tensor([[3, 1, 4, 1, 5]])
+    ours, tokens = ModelLoader(job, ignore).load(torch.device("cpu")).model, torch.tensor([[3, 1, 4, 1, 5]])
     torch.testing.assert_close(ours(tokens).logits, plain(tokens).logits)
     assert orchestrator.plan(job.replace({"data.max_length": 32})).fits
     with pytest.raises(JobError, match=r"has no tokenizer.*model.tokenizer: EleutherAI/gpt-neox-20b"):

@@ -9,7 +9,7 @@ from orchestrator.models import packing
 from orchestrator.models.kernels.table import Setting, install, preferred
 from orchestrator.models.mamba.mixers import replace_mixers
 from orchestrator.models.network import Network
-from orchestrator.planner.subject import Row
+from orchestrator.planner.traced_model import RowShape
 from orchestrator.tasks.next_token import DecoderOnly, PackedDecoder
 from tests.support.tiny import CONFIGS
 
@@ -30,7 +30,9 @@ def loss_and_gradients(network, task, batches):
 @pytest.mark.parametrize("family", packing.PACKABLE + packing.RESTARTING)
 def test_packed_with_our_kernels_equals_one_at_a_time_without(family):
     network = network_of(family)
-    examples = [Row(n, 0, n // 2).example() | {"input_ids": torch.randint(259, (n,)).numpy()} for n in (9, 2, 30, 9)]
+    examples = [
+        RowShape(n, 0, n // 2).example() | {"input_ids": torch.randint(259, (n,)).numpy()} for n in (9, 2, 30, 9)
+    ]
     expected = loss_and_gradients(network, DecoderOnly(), [[example] for example in examples])
     assert packing.why_not_packable(network.model, 30) is None
     packing.prepare_for_packing(network.model)

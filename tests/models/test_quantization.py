@@ -8,7 +8,7 @@ from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator import JobError
-from orchestrator.models.loading import Blueprint
+from orchestrator.models.loading import ModelLoader
 from orchestrator.models.quantization import CODED_AT_ONCE, NF4Linear, quantized_layers
 from orchestrator.spec.events import Notice
 from tests.support.ranks import assign, train_all, train_here
@@ -103,20 +103,20 @@ def test_a_random_base_is_saved_decoded(sharded, tiny_rows):
 
 
 def test_each_weight_is_quantized_before_it_is_sharded_and_the_next_is_read(nf4_job):
-    blueprint = Blueprint(nf4_job(), print)
-    layers, loaded = list(quantized_layers(blueprint.model).values()), []
+    loader = ModelLoader(nf4_job(), print)
+    layers, loaded = list(quantized_layers(loader.model).values()), []
 
     def shard(parameter):
         if any(parameter is layer.weight for layer in layers):
             loaded.append(sum(not layer.weight.is_meta for layer in layers))
 
-    blueprint.load(CPU, shard)
+    loader.load(CPU, shard)
     assert loaded == list(range(1, 2 * 7 + 1))
 
 
 def test_experts_that_stay_large_are_told_of(tiny_job):
     events = []
-    Blueprint(tiny_job(NF4_LORA, "mixtral"), events.append)
+    ModelLoader(tiny_job(NF4_LORA, "mixtral"), events.append)
     assert any(isinstance(event, Notice) and "in 4 bits" in event.message for event in events)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import orchestrator
 from orchestrator import JobError
-from orchestrator.models.loading import Blueprint, weightless_model
+from orchestrator.models.loading import ModelLoader, weightless_model
 from orchestrator.spec.events import ignore
 from tests.support.planning import bare_job
 from tests.support.tiny import load_plain
@@ -35,7 +35,7 @@ def saved_by_peft(model, kind, folder):
 
 
 def loaded(job):
-    return Blueprint(job.with_defaults(), ignore).load(torch.device("cpu")).eval().model
+    return ModelLoader(job.with_defaults(), ignore).load(torch.device("cpu")).eval().model
 
 
 @pytest.mark.parametrize("kind", CONFIGS)

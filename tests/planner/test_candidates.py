@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.planner.candidates import HEADROOM, REACH, Candidates
-from orchestrator.planner.search import Situation
+from orchestrator.planner.problem import PlanningProblem
 from orchestrator.spec.tuning import PlanTrial
 from orchestrator.spec.units import GIB
 from tests.support.planning import LLAMA_1B, bare_job, gpus, save_config, sizes_of
@@ -18,7 +18,7 @@ def candidates(tmp_path_factory):
 
     def make(overrides=None, workers=1):
         job = bare_job(folder, keys | (overrides or {})).with_defaults()
-        return Candidates(Situation(job, gpus("A100-40GB", workers), workers, SIZES))
+        return Candidates(PlanningProblem(job, gpus("A100-40GB", workers), workers, SIZES))
 
     return make
 
@@ -47,10 +47,10 @@ def peaking_at(tokens):
 def test_the_climb_ends_near_the_best_of_all_plans_after_few_trials(candidates, tokens, true_share):
     speed = peaking_at(tokens)
     found = search(candidates(), speed, true_share)
-    plans = [plan for plan in found.situation.ladder if not plan.zero]
+    plans = [plan for plan in found.problem.ladder if not plan.zero]
     fitting = [plan for plan in plans if found.predicted_bytes(plan) * true_share <= found.memory_limit]
     assert found.best.tokens_per_second >= 0.9 * max(map(speed, fitting))
-    assert len(found.trials) <= len(found.situation.ladder) / 10
+    assert len(found.trials) <= len(found.problem.ladder) / 10
 
 
 def test_trials_leave_headroom_and_go_just_past_the_predicted_limit(candidates):
@@ -93,9 +93,9 @@ def test_packing_and_compiling_are_kept_only_where_they_are_measured_to_win(cand
 
 
 @pytest.mark.parametrize("pins", [{"packing": False, "compile": True}, {"packing": True, "compile": False}], ids=str)
-def test_pinned_packing_and_compiling_hold(candidates, pins):
-    found = search(candidates({"plan": pins, "train.steps": 10**6}), peaking_at(1024))
-    assert all(trial.plan.model_dump().items() >= pins.items() for trial in found.trials)
+def test_pinned_packing_and_compiling_hold(candidates, fixed):
+    found = search(candidates({"plan": fixed, "train.steps": 10**6}), peaking_at(1024))
+    assert all(trial.plan.model_dump().items() >= fixed.items() for trial in found.trials)
 
 
 def test_a_compiler_that_fails_is_not_tried_again(candidates):
@@ -111,5 +111,5 @@ def test_the_steps_of_stage_3_are_climbed(candidates, fastest):
     def speed(plan):
         return peaking_at(1024)(plan) / (1 + abs(steps.index(plan.gathering) - steps.index(fastest)))
 
-    pins = {"zero": 3, "offload_optimizer": "none", "offload_parameters": "none"}
-    assert search(candidates({"plan": pins}, workers=2), speed).best.plan.gathering == fastest
+    fixed = {"zero": 3, "offload_optimizer": "none", "offload_parameters": "none"}
+    assert search(candidates({"plan": fixed}, workers=2), speed).best.plan.gathering == fastest

@@ -10,7 +10,7 @@ import transformers
 from orchestrator import DoesNotFitError, JobError
 from orchestrator.planner.choose import STEP_DOWN, choose_plan, compiled_instead
 from orchestrator.planner.overhead import GPU_ERROR
-from orchestrator.planner.search import Situation
+from orchestrator.planner.problem import PlanningProblem
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.units import GIB
 from orchestrator.spec.validity import why_invalid
@@ -36,18 +36,20 @@ def test_with_room_to_spare_nothing_is_cut_sharded_or_recomputed(job_of):
 
 @pytest.mark.parametrize(("workers", "cap"), [(1, 18), (1, 6), (1, 2), (2, 13), (2, 3)])
 def test_the_search_finds_the_first_rung_that_fits(job_of, workers, cap):
-    situation = Situation(job_of({"resources.device_memory": cap * GIB}), gpus("A100-80GB", workers), workers, SIZES)
-    first = next(plan for plan in situation.ladder if situation.fits(plan))
-    assert situation.fastest(situation.fits) == first != situation.ladder[0]
-    assert situation.forecaster.forecast(first).least_bytes <= cap * GIB
+    problem = PlanningProblem(
+        job_of({"resources.device_memory": cap * GIB}), gpus("A100-80GB", workers), workers, SIZES
+    )
+    first = next(plan for plan in problem.ladder if problem.fits(plan))
+    assert problem.fastest(problem.fits) == first != problem.ladder[0]
+    assert problem.forecaster.forecast(first).least_bytes <= cap * GIB
 
 
 def test_the_ladder_holds_only_valid_plans_and_uses_nvme_only_if_given(job_of):
     job = job_of()
-    ladder = Situation(job, gpus("A10G", 2), 2, SIZES).ladder
+    ladder = PlanningProblem(job, gpus("A10G", 2), 2, SIZES).ladder
     assert {plan.zero for plan in ladder} == {0, 1, 2, 3}
     assert not any(why_invalid(job, plan) or "nvme" in plan.describe() for plan in ladder)
-    with_disk = Situation(job_of({"resources.nvme_path": "/scratch"}), gpus("A10G", 2), 2, SIZES).ladder
+    with_disk = PlanningProblem(job_of({"resources.nvme_path": "/scratch"}), gpus("A10G", 2), 2, SIZES).ladder
     assert with_disk[-1].offload_optimizer == "nvme"
 
 
@@ -62,14 +64,14 @@ def test_the_ladder_holds_only_valid_plans_and_uses_nvme_only_if_given(job_of):
     ],
     ids=str,
 )
-def test_pins_hold_on_every_rung(job_of, pins):
-    ladder = Situation(job_of({"plan": pins}), gpus("A10G"), 1, SIZES).ladder
+def test_pins_hold_on_every_rung(job_of, fixed):
+    ladder = PlanningProblem(job_of({"plan": fixed}), gpus("A10G"), 1, SIZES).ladder
     assert ladder
-    assert all(plan.model_dump().items() >= pins.items() for plan in ladder)
+    assert all(plan.model_dump().items() >= fixed.items() for plan in ladder)
 
 
 def test_a_pinned_micro_batch_is_not_undone_by_a_small_token_budget(job_of):
-    ladder = Situation(job_of({"plan.micro_batch": 2}), gpus("A10G"), 1, SIZES).ladder
+    ladder = PlanningProblem(job_of({"plan.micro_batch": 2}), gpus("A10G"), 1, SIZES).ladder
     assert {(plan.micro_batch_tokens, plan.accumulation) for plan in ladder} == {(2048, 2)}
 
 
@@ -81,9 +83,9 @@ def test_a_pinned_micro_batch_is_not_undone_by_a_small_token_budget(job_of):
         ({"offload_optimizer": "nvme"}, "resources.nvme_path"),
     ],
 )
-def test_invalid_pins_are_refused(job_of, pins, words):
+def test_invalid_pins_are_refused(job_of, fixed, words):
     with pytest.raises(JobError, match=words):
-        choose_plan(job_of({"plan": pins}), gpus("A10G"), 1, SIZES)
+        choose_plan(job_of({"plan": fixed}), gpus("A10G"), 1, SIZES)
 
 
 def test_the_smallest_worker_decides(job_of):
@@ -120,8 +122,8 @@ def test_sample_answers_count_their_cache(job_of):
     prompts = replace(SIZES, weight=SIZES.weight * 0 + 8)
     peaks = []
     for count in (0, 4):
-        situation = Situation(job_of(keys | {"output.eval_generate": count}), gpus("H100"), 1, SIZES, [prompts])
-        peaks.append(situation.forecaster.forecast(situation.ladder[0]).phases["evaluation"].total)
+        problem = PlanningProblem(job_of(keys | {"output.eval_generate": count}), gpus("H100"), 1, SIZES, [prompts])
+        peaks.append(problem.forecaster.forecast(problem.ladder[0]).phases["evaluation"].total)
     cache = 22 * 2 * 4 * 1032 * 2048 * 2  # layers, keys and values, rows, tokens, width, bytes
     assert peaks[1] - peaks[0] == pytest.approx(cache, rel=0.05)
 
@@ -129,7 +131,7 @@ def test_sample_answers_count_their_cache(job_of):
 @pytest.mark.parametrize("hardware", [gpus("A100-80GB", 2), cpus()], ids=["gpu", "cpu"])
 def test_each_failure_steps_down_by_a_margin_until_the_ladder_ends(job_of, hardware):
     job, failed, needs = job_of({"train.batch_size": 8}), [], []
-    forecaster = Situation(job, hardware, 2, SIZES).forecaster
+    forecaster = PlanningProblem(job, hardware, 2, SIZES).forecaster
     with pytest.raises(DoesNotFitError, match="ran out of memory"):
         while len(failed) < 15:
             planned = choose_plan(job, hardware, 2, SIZES, failed)
@@ -143,9 +145,9 @@ def test_each_failure_steps_down_by_a_margin_until_the_ladder_ends(job_of, hardw
 
 def test_after_a_failure_on_a_full_host_less_is_offloaded(job_of):
     job = job_of({"train.batch_size": 1})
-    situation = Situation(job, gpus("A100-80GB", host_gib=32), 1, SIZES)
-    offloading = next(plan for plan in situation.ladder if plan.zero == 3 and plan.offload_optimizer == "cpu")
-    assert choose_plan(job, situation.hardware, 1, SIZES, [offloading]).plan.offload_optimizer == "none"
+    problem = PlanningProblem(job, gpus("A100-80GB", host_gib=32), 1, SIZES)
+    offloading = next(plan for plan in problem.ladder if plan.zero == 3 and plan.offload_optimizer == "cpu")
+    assert choose_plan(job, problem.hardware, 1, SIZES, [offloading]).plan.offload_optimizer == "none"
 
 
 def test_a_refusal_names_a_pin_that_stands_in_the_way(job_of):
@@ -182,7 +184,7 @@ def test_rows_whose_neighbours_would_rescale_their_positions_run_alone_or_not_at
         folder = save_config(
             tmp_path / rope["rope_type"], max_position_embeddings=64, rope_parameters=rope | {"factor": 2.0}
         )
-        return Situation(
+        return PlanningProblem(
             bare_job(folder, {"train.precision": "fp32"}).with_defaults(), cpus(), 1, sizes_of([length] * 8)
         ).ladder
 
@@ -210,21 +212,21 @@ def test_only_a_long_run_on_a_gpu_is_compiled(job_of, keys, hardware, compiles):
 
 @pytest.mark.parametrize(("card", "is_left"), [("L40S", False), ("A100-80GB", True)], ids=["pcie", "nvlink"])
 def test_stage_3_is_left_for_compiled_layers_unless_it_is_far_ahead(job_of, card, is_left):
-    situation = Situation(job_of({"train.batch_size": 8}), gpus(card, 2), 2, SIZES)
-    sharded = next(plan for plan in situation.ladder if plan.zero == 3)
-    compiled = compiled_instead(situation, sharded)
+    problem = PlanningProblem(job_of({"train.batch_size": 8}), gpus(card, 2), 2, SIZES)
+    sharded = next(plan for plan in problem.ladder if plan.zero == 3)
+    compiled = compiled_instead(problem, sharded)
     assert bool(compiled and compiled.compile) == is_left
 
 
 def test_a_plan_outside_the_margin_is_preferred_and_the_last_that_fits_is_called_tight(job_of):
-    def under(cap, pins=None):
-        job = job_of({"adapter": "lora", "resources.device_memory": cap, "plan": pins or {}})
-        return Situation(job, gpus("H100"), 1, SIZES), choose_plan(job, gpus("H100"), 1, SIZES)
+    def under(cap, fixed=None):
+        job = job_of({"adapter": "lora", "resources.device_memory": cap, "plan": fixed or {}})
+        return PlanningProblem(job, gpus("H100"), 1, SIZES), choose_plan(job, gpus("H100"), 1, SIZES)
 
     roomy, fastest = under(70 * GIB)
     just_enough = roomy.forecaster.forecast(fastest.plan).least_bytes + 1
-    situation, planned = under(just_enough)
-    assert situation.fits(fastest.plan) and planned.plan != fastest.plan and "tight" not in planned.reason
+    problem, planned = under(just_enough)
+    assert problem.fits(fastest.plan) and planned.plan != fastest.plan and "tight" not in planned.reason
     assert planned.predicted_memory_bytes * (1 + GPU_ERROR) <= just_enough
     _, pinned = under(just_enough, fastest.plan.model_dump(include={"zero", "micro_batch", "recompute"}))
     assert pinned.plan == fastest.plan and "tight" in pinned.reason
@@ -233,24 +235,24 @@ def test_a_plan_outside_the_margin_is_preferred_and_the_last_that_fits_is_called
 
 @pytest.mark.parametrize("hardware", [gpus("A10G", 2), cpus()], ids=["gpu", "cpu"])
 def test_stage_3_gives_up_its_speed_step_by_step_as_memory_shrinks(job_of, hardware):
-    pins = {"zero": 3, "micro_batch": 1, "recompute": 1.0, "offload_optimizer": "none", "offload_parameters": "none"}
-    job = job_of({"plan": pins, "adapter": "lora"})
-    situation = Situation(job, hardware, 2, SIZES)
-    steps = sorted(situation.ladder, key=lambda plan: plan.gathering)
+    fixed = {"zero": 3, "micro_batch": 1, "recompute": 1.0, "offload_optimizer": "none", "offload_parameters": "none"}
+    job = job_of({"plan": fixed, "adapter": "lora"})
+    problem = PlanningProblem(job, hardware, 2, SIZES)
+    steps = sorted(problem.ladder, key=lambda plan: plan.gathering)
     assert [plan.keep_gathered for plan in steps[-3:]] == [0, 0.5, 1] and not steps[0].prefetch
-    assert situation.ladder == steps[::-1]
-    caps = [situation.demands(plan).device.wanted - situation.forecaster.forecast(plan).runtime_bytes for plan in steps]
+    assert problem.ladder == steps[::-1]
+    caps = [problem.demands(plan).device.wanted - problem.forecaster.forecast(plan).runtime_bytes for plan in steps]
     chosen = [choose_plan(job.replace({"resources.device_memory": cap}), hardware, 2, SIZES).plan for cap in caps[-3:]]
     assert chosen == steps[-3:]
     assert choose_plan(job, hardware, 2, SIZES, failed=steps[-1:]).plan.keep_gathered < 1
 
 
 @pytest.mark.parametrize("pins", [{"prefetch": True}, {"overlap": True}, {"keep_gathered": 0.3}], ids=str)
-def test_a_pin_of_stage_3_asks_for_that_stage(job_of, pins):
-    ladder = Situation(job_of({"plan": pins}), gpus("A10G"), 1, SIZES).ladder
-    assert all(plan.zero == 3 and plan.model_dump().items() >= pins.items() for plan in ladder)
+def test_a_pin_of_stage_3_asks_for_that_stage(job_of, fixed):
+    ladder = PlanningProblem(job_of({"plan": fixed}), gpus("A10G"), 1, SIZES).ladder
+    assert all(plan.zero == 3 and plan.model_dump().items() >= fixed.items() for plan in ladder)
     with pytest.raises(JobError, match="only at ZeRO stage 3"):
-        choose_plan(job_of({"plan": pins | {"zero": 2}}), gpus("A10G"), 1, SIZES)
+        choose_plan(job_of({"plan": fixed | {"zero": 2}}), gpus("A10G"), 1, SIZES)
 
 
 @pytest.mark.parametrize(("overlong", "lost"), [(None, "at least {cut:,}"), ("drop", "{whole:,}")])
@@ -277,6 +279,6 @@ def test_the_plans_line_gives_limits_as_limits(job_of):
 @pytest.mark.parametrize("hardware", [gpus("H100"), cpus()], ids=["gpu", "cpu"])
 def test_a_checkpoint_on_its_way_to_a_bucket_counts_as_ram(job_of, hardware):
     jobs = [job_of({"output.path": path, "plan.offload_optimizer": "cpu"}) for path in ("run", "s3://bucket/run")]
-    local, remote = (Situation(job, hardware, 1, SIZES) for job in jobs)
+    local, remote = (PlanningProblem(job, hardware, 1, SIZES) for job in jobs)
     plan = local.leanest[0]
     assert remote.demands(plan).host.needed - local.demands(plan).host.needed > MOST_BYTES_IN_FLIGHT

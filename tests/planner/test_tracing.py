@@ -7,11 +7,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from orchestrator.models.kernels.table import Setting, install, preferred
-from orchestrator.models.loading import Blueprint
+from orchestrator.models.loading import ModelLoader
 from orchestrator.models.packing import prepare_for_packing
-from orchestrator.planner.subject import Row, Subject
+from orchestrator.planner.traced_model import RowShape, TracedModel
 from orchestrator.planner.tracing import recorder
-from orchestrator.planner.tracing.blanks import Layout, blank
+from orchestrator.planner.tracing.blanks import TensorLayout, blank
 from orchestrator.planner.tracing.layers import layer_kinds
 from orchestrator.planner.tracing.timeline import highest
 from orchestrator.spec.events import ignore
@@ -40,12 +40,12 @@ def job_of(tmp_path):
 
 def shape_for(family, length=96):
     target = length // 2 if family in ("t5", "bart") else 0
-    return Row(length, target, target or length - 1), Row(length - 9, target, target or 20)
+    return RowShape(length, target, target or length - 1), RowShape(length - 9, target, target or 20)
 
 
 def really_allocated(job, shape, recompute, packing):
     """The allocator's own peak in a real pass whose gradients are handed on, as a backend would take them."""
-    network = Blueprint(job, ignore).load(torch.device("cpu")).train()
+    network = ModelLoader(job, ignore).load(torch.device("cpu")).train()
     network.recompute(recompute)
     install(network, [] if job.plan.kernels == "reference" else preferred(network, Setting()))
     prepare_for_packing(network.model)
@@ -76,18 +76,18 @@ def really_allocated(job, shape, recompute, packing):
 )
 def test_the_traced_peak_is_the_allocators(job_of, family, overrides, recompute):
     job, shape = job_of(family, overrides), shape_for(family)
-    subject = Subject(job)
-    traced = highest(subject.training(shape, recompute, "cpu", Setting(packing=bool(job.plan.packing))))
-    assert subject.untraceable is None
+    traced_model = TracedModel(job)
+    traced = highest(traced_model.training(shape, recompute, "cpu", Setting(packing=bool(job.plan.packing))))
+    assert traced_model.untraceable is None
     assert traced == pytest.approx(really_allocated(job, shape, recompute, job.plan.packing), rel=0.03)
 
 
 def test_the_work_of_a_trace_does_not_grow_with_depth(job_of, monkeypatch):
     shallow, deep = (
-        Subject(job_of("llama", {"plan.kernels": "reference"}, num_hidden_layers=layers)) for layers in (10, 100)
+        TracedModel(job_of("llama", {"plan.kernels": "reference"}, num_hidden_layers=layers)) for layers in (10, 100)
     )
     monkeypatch.setattr(recorder, "_MOST_OPERATIONS", 1000)
-    few, many = (subject.training(shape_for("llama"), 0.0, "cpu") for subject in (shallow, deep))
+    few, many = (traced_model.training(shape_for("llama"), 0.0, "cpu") for traced_model in (shallow, deep))
     assert deep.untraceable is None
     assert sum(stretch.kernels for stretch in many) > 10_000
     assert sum(stretch.opening == "gradient" for stretch in many) == len(deep.inventory.weights)
@@ -95,7 +95,7 @@ def test_the_work_of_a_trace_does_not_grow_with_depth(job_of, monkeypatch):
 
 
 def test_sliding_and_full_attention_are_different_kinds_of_layer(job_of):
-    network = Blueprint(job_of("gemma2"), ignore).load(torch.device("cpu"))
+    network = ModelLoader(job_of("gemma2"), ignore).load(torch.device("cpu"))
     first, *middle, last = layer_kinds(network, network.layers()).values()
     assert first is last is None
     assert middle[0] == middle[2] != middle[1] == middle[3]
@@ -112,9 +112,9 @@ def test_sliding_and_full_attention_are_different_kinds_of_layer(job_of):
     ],
 )
 def test_attention_grows_as_on_the_target(job_of, family, precision, kernels, is_quadratic):
-    subject = Subject(job_of(family, {"train.precision": precision}, vocab_size=259))
-    short, long = (highest(subject.training(shape_for(family, length), 0.5, kernels)) for length in (512, 1024))
-    assert subject.untraceable is None
+    traced_model = TracedModel(job_of(family, {"train.precision": precision}, vocab_size=259))
+    short, long = (highest(traced_model.training(shape_for(family, length), 0.5, kernels)) for length in (512, 1024))
+    assert traced_model.untraceable is None
     assert long / short > 3 if is_quadratic else long / short < 2.05
 
 
@@ -133,10 +133,10 @@ def test_attention_grows_as_on_the_target(job_of, family, precision, kernels, is
 )
 def test_the_kernels_that_a_gpu_will_run_are_traced(tmp_path, family, kernels, names):
     job = bare_job(save_config(tmp_path, family), {"model.init": "random", "train.precision": "bf16"}).with_defaults()
-    subject, style = Subject(job), Setting(packing=True)
-    assert ", ".join(kernel.name for kernel in subject.chosen_kernels(kernels, style)).startswith(names)
-    on_gpu, on_cpu = (highest(subject.training(shape_for(family), 0.5, it, style)) for it in (kernels, "cpu"))
-    assert subject.untraceable is None and on_gpu > 0
+    traced_model, style = TracedModel(job), Setting(packing=True)
+    assert ", ".join(kernel.name for kernel in traced_model.chosen_kernels(kernels, style)).startswith(names)
+    on_gpu, on_cpu = (highest(traced_model.training(shape_for(family), 0.5, it, style)) for it in (kernels, "cpu"))
+    assert traced_model.untraceable is None and on_gpu > 0
     assert kernels == "efficient" or on_gpu != on_cpu
 
 
@@ -144,21 +144,24 @@ def test_the_kernels_that_a_gpu_will_run_are_traced(tmp_path, family, kernels, n
 def test_more_trained_tokens_never_take_less_memory(tmp_path, adapter):
     """Else the micro-batch with the most of them would not be the one to plan for."""
     job = bare_job(save_config(tmp_path, vocab_size=2**16), {"adapter": adapter, "train.precision": "fp32"})
-    subject = Subject(job.with_defaults())
-    peaks = [highest(subject.training((Row(600, 0, trained),), 0.0, "cpu")) for trained in (200, 256, 257, 512, 513)]
+    traced_model = TracedModel(job.with_defaults())
+    peaks = [
+        highest(traced_model.training((RowShape(600, 0, trained),), 0.0, "cpu"))
+        for trained in (200, 256, 257, 512, 513)
+    ]
     assert peaks == sorted(peaks)
 
 
 def test_stage_3_keeps_the_inputs_of_frozen_layers(job_of):
-    subject = Subject(job_of("llama", {"adapter": {"type": "lora", "targets": ["q_proj"]}}))
+    traced_model = TracedModel(job_of("llama", {"adapter": {"type": "lora", "targets": ["q_proj"]}}))
     plain, sharded = (
-        highest(subject.training(shape_for("llama"), 0.0, "cpu", Setting(stage_3))) for stage_3 in (False, True)
+        highest(traced_model.training(shape_for("llama"), 0.0, "cpu", Setting(stage_3))) for stage_3 in (False, True)
     )
     inputs_of_a_layer = 2 * 96 * (64 + 192) * 4  # of the gate and up projections, and of the down projection
     assert sharded - plain == pytest.approx(7 * inputs_of_a_layer, rel=0.15)
 
 
 def test_a_blank_tensor_can_be_larger_than_ram():
-    tensor = blank(Layout((2**19, 2**19), (2**19, 1), torch.float32))
+    tensor = blank(TensorLayout((2**19, 2**19), (2**19, 1), torch.float32))
     assert tensor.nbytes == 2**40
     assert tensor[-1, -1].item() == 0

@@ -88,7 +88,7 @@ def test_a_sweep_is_compared_by_what_differs_with_recoveries_marked(browser, tin
 
 
 def test_a_stopped_run_has_a_page_too(tiny_job, monkeypatch):
-    monkeypatch.setattr("orchestrator.runtime.stopping.Stopper.is_requested", lambda self: self.unsaved_work)
+    monkeypatch.setattr("orchestrator.cluster.stopping.Stopper.is_requested", lambda self: self.unsaved_work)
     with pytest.raises(StoppedError):
         orchestrator.run(job := tiny_job(), ray=False, quiet=True)
     assert "<td>stopped</td>" in Path(job.output.path, "report.html").read_text()

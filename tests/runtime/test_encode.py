@@ -6,9 +6,9 @@ import pytest
 from orchestrator import DataError, JobError
 from orchestrator.data import encoding
 from orchestrator.data.layouts.supervised import exchange
-from orchestrator.runtime.encode import preflight
 from orchestrator.spec.events import Phase
 from orchestrator.tasks.encoders import tokenizer_for
+from orchestrator.tasks.prepare import preflight
 from tests.data.helpers import FLAN, GPT2, PAIRS, SMOL, encoded, job_for, numbered, written
 
 CHATS = [{"messages": exchange("a", "b")}]
@@ -40,7 +40,7 @@ def test_preflight_imports_nothing_slow(tmp_path):
 import sys
 from orchestrator import Job
 job = Job.load({str(tmp_path / "job.yaml")!r})
-from orchestrator.runtime.encode import preflight
+from orchestrator.tasks.prepare import preflight
 preflight(job)
 print(sorted(sys.modules.keys() & {{"torch", "transformers", "ray", "datasets", "pandas"}}))"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
@@ -124,8 +124,8 @@ def test_the_chat_template_is_saved_with_the_tokenizer_and_gives_the_trained_ids
 
 @pytest.mark.slow
 def test_ray_tasks_give_the_same_examples_and_the_same_errors(tiny_model, tmp_path, monkeypatch):
-    from orchestrator.runtime import encode_tasks
-    from orchestrator.runtime.connect import connected
+    from orchestrator.cluster.ray import encode_tasks
+    from orchestrator.cluster.ray.connect import connected
 
     monkeypatch.setattr(encoding, "CHUNK_ROWS", 5)
     rows = [{"messages": exchange(*row.values())} for row in numbered(400)]

@@ -9,7 +9,7 @@ import torch
 from torch.distributed import DistBackendError, DistError, DistNetworkError, DistStoreError, TCPStore
 
 from orchestrator import JobError
-from orchestrator.runtime.failures import Cause, Failure, root_cause
+from orchestrator.cluster.failures import Cause, Failure, root_cause
 from orchestrator.storage.retry import StorageAwayError
 
 NCCL_KINDS = {

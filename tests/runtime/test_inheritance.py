@@ -10,8 +10,8 @@ import transformers
 
 import orchestrator
 from orchestrator import Job, JobError, StoppedError
+from orchestrator.commands.submit.bundle import JOB_FILE, Bundle
 from orchestrator.data.layouts.supervised import exchange
-from orchestrator.runtime.submit.bundle import JOB_FILE, Bundle
 from tests.runtime.test_resume import signal_at
 from tests.runtime.use.test_use import load_export
 from tests.support.tiny import altered_copy, byte_tokenizer

@@ -10,8 +10,8 @@ from functools import partial
 import pytest
 from ray.exceptions import ActorUnavailableError
 
-from orchestrator.runtime import mailbox
-from orchestrator.runtime.mailbox import Courier, Mailbox, call_until_answered
+from orchestrator.cluster.ray import mailbox
+from orchestrator.cluster.ray.mailbox import EventSender, Mailbox, call_until_answered
 from orchestrator.spec.events import Checkpointed
 from tests.support.cluster import quiet_environment
 
@@ -35,20 +35,20 @@ def test_no_event_is_lost_or_doubled(monkeypatch):
     monkeypatch.setattr(mailbox, "POLL_SECONDS", 0.001)
     box, faults, heard = Mailbox(), [], []
     for rank in range(2):
-        with Courier(over_a_bad_network(box.post, rank, faults), rank) as courier:
+        with EventSender(over_a_bad_network(box.post, rank, faults), rank) as sender:
             for step in range(100 * rank, 100 * rank + 100):
-                courier.emit(Checkpointed(step=step))
+                sender.emit(Checkpointed(step=step))
                 time.sleep(0.001)
         collect = over_a_bad_network(box.collect, 7 + rank, faults)
         for _ in range(5):
             heard += call_until_answered(partial(collect, True, len(heard)))
     assert [event.step for event in heard] == list(range(200))
-    assert courier.order is True and set(faults) == {"lost", "answer lost"}
+    assert sender.order is True and set(faults) == {"lost", "answer lost"}
 
 
 _ON_RAY = """
 import time, ray
-from orchestrator.runtime.mailbox import Courier, Mailbox, call_until_answered
+from orchestrator.cluster.ray.mailbox import EventSender, Mailbox, call_until_answered
 from orchestrator.spec.events import Checkpointed
 
 ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=2**27)
@@ -60,9 +60,9 @@ def post(*arguments):
     faults.pop()
     return order
 
-with Courier(post, 0) as courier:
+with EventSender(post, 0) as sender:
     for step in range(100):
-        courier.emit(Checkpointed(step=step))
+        sender.emit(Checkpointed(step=step))
         time.sleep(0.1)
 heard = call_until_answered(lambda: ray.get(box.collect.remote(False, 0)))
 assert faults and [event.step for event in heard] == list(range(100)), (faults, heard)

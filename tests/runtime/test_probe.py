@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from orchestrator import RunError
+from orchestrator.cluster.probe import cuda_half_precision, local_hardware, weakest
 from orchestrator.planner.precision import settle_precision
-from orchestrator.runtime.probe import cuda_half_precision, local_hardware, weakest
 from orchestrator.spec.hardware import Device, Hardware, Node
 from orchestrator.spec.units import GIB
 

@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from orchestrator import DoesNotFitError, JobError, Plan, Run, RunError
-from orchestrator.runtime.failures import Cause, Failure, root_cause
-from orchestrator.runtime.in_process import InProcess
-from orchestrator.runtime.recovery import MOST_LOSSES_WITHOUT_A_STEP, Patience, Setback
+from orchestrator.cluster.failures import Cause, Failure, root_cause
+from orchestrator.cluster.in_process import InProcessLauncher
+from orchestrator.runtime.recovery import MOST_LOSSES_WITHOUT_A_STEP, FailedAttempt, RetryPolicy
 from orchestrator.runtime.request import checked_request
-from orchestrator.runtime.run import carry_out
+from orchestrator.runtime.run import run_job
 from orchestrator.spec.events import Planned, Stepped, ignore
 from tests.support.command import curve
 
 PLAN = Plan(micro_batch=4, micro_batch_tokens=100)
 
 
-def setback(cause, step=5, made_steps=True):
-    return Setback(Failure(cause=cause, message="it broke"), PLAN, step, made_steps)
+def failed_attempt(cause, step=5, made_steps=True):
+    return FailedAttempt(Failure(cause=cause, message="it broke"), PLAN, step, made_steps)
 
 
 def allocate_too_much():
@@ -32,27 +32,27 @@ def test_the_rank_that_ran_out_of_memory_explains_its_peers():
 
 
 def test_lost_machines_are_forgiven_while_training_advances():
-    patience = Patience("log")
+    patience = RetryPolicy("log")
     for step in range(200):
-        patience.note(setback(Cause.KILLED, step))
+        patience.note(failed_attempt(Cause.KILLED, step))
         assert not patience.suspects_memory()
     with pytest.raises(RunError, match="giving up"):
         for _ in range(MOST_LOSSES_WITHOUT_A_STEP):
-            patience.note(setback(Cause.DISCONNECTED, made_steps=False))
+            patience.note(failed_attempt(Cause.DISCONNECTED, made_steps=False))
 
 
 def test_two_kills_at_one_place_look_like_memory():
-    patience = Patience("log")
-    patience.note(setback(Cause.KILLED))
-    patience.note(setback(Cause.KILLED))
+    patience = RetryPolicy("log")
+    patience.note(failed_attempt(Cause.KILLED))
+    patience.note(failed_attempt(Cause.KILLED))
     assert patience.suspects_memory()
 
 
 def test_being_stuck_twice_at_one_step_ends_the_run():
-    patience = Patience("log")
-    patience.note(setback(Cause.STUCK))
+    patience = RetryPolicy("log")
+    patience.note(failed_attempt(Cause.STUCK))
     with pytest.raises(RunError, match=r"resources\.collective_timeout"):
-        patience.note(setback(Cause.STUCK))
+        patience.note(failed_attempt(Cause.STUCK))
 
 
 def interfering(action, plans):
@@ -94,7 +94,7 @@ def test_the_ladder_holds_its_pins_never_repeats_and_ends_with_status_3(tiny_job
     assert curve(train(job).metrics) == pytest.approx(curve(train(tiny_job()).metrics), rel=1e-4)
 
 
-class WarnedOnce(InProcess):
+class WarnedOnce(InProcessLauncher):
     """Its machine is warned at step 2. It notes how many machines are held whenever a checkpoint is verified."""
 
     def __init__(self):
@@ -122,7 +122,7 @@ class WarnedOnce(InProcess):
 
 def test_a_warning_saves_the_step_and_machines_are_held_during_the_recovery(tiny_job):
     job, host = tiny_job({"data.eval": None}), WarnedOnce()
-    carry_out(checked_request(job, None, False, None), ignore, host)
+    run_job(checked_request(job, None, False, None), ignore, host)
     (recovery,) = Run(job.output.path).summary["recoveries"]
     assert (recovery["cause"], recovery["step"], recovery["steps_lost"]) == ("a machine was warned of its end", 2, 0)
     assert (host.held_while_verifying, host.held) == ([1], 0)

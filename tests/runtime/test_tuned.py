@@ -3,11 +3,11 @@
 import pytest
 
 from orchestrator import Plan, Tuning
-from orchestrator.runtime.encode import encode
-from orchestrator.runtime.probe import local_hardware
-from orchestrator.runtime.tuned import tuned_plan, tuning_file
+from orchestrator.cluster.probe import local_hardware
+from orchestrator.runtime.autotune.tuned import tuned_plan, tuning_file
 from orchestrator.spec.events import Notice, Planned, ignore
 from orchestrator.spec.tuning import PlanTrial
+from orchestrator.tasks.prepare import encode
 from tests.support.planning import gpus
 
 PLAN = Plan(micro_batch=2, micro_batch_tokens=177, accumulation=3)

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 from orchestrator import DataError, Job, JobError
-from orchestrator.runtime.encode import preflight
 from orchestrator.spec.overrides import from_arguments
 from orchestrator.spec.yaml_text import dump
+from orchestrator.tasks.prepare import preflight
 
 ROWS = [{"prompt": "a secret", "completion": "b"}]
 

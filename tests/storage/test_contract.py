@@ -22,7 +22,7 @@ from orchestrator.storage.checkpoints import Checkpoints, DamagedCheckpointError
 from orchestrator.storage.journal import Journal
 from orchestrator.storage.lease import Lease, live_owner, read_owner, request_stop
 from orchestrator.storage.location import Location, require_bucket
-from orchestrator.storage.retry import explaining_storage, patiently
+from orchestrator.storage.retry import explaining_storage, with_retries
 from orchestrator.storage.run_folder import RunFolder, contents
 from orchestrator.storage.sweep import Record, Sweep, SweepFolder
 from tests.support import gcs, s3
@@ -235,7 +235,7 @@ def test_a_refused_permission_is_said_at_once(server, action):
     file = Location(server.uri(RUN)) / "file"
     server.grant(set())
     with pytest.raises(JobError, match=r"ACCESS_DENIED|PERMISSION_DENIED") as refusal, explaining_storage(file):
-        patiently(lambda: action(file))
+        with_retries(lambda: action(file))
     assert "Check your credentials" in str(refusal.value) and "\n" not in str(refusal.value)
     assert server.counts().requests.total() == 1
 
@@ -248,7 +248,7 @@ def test_an_outage_is_waited_for_once_however_the_calls_are_nested(monkeypatch):
         raise OSError("it is away")
 
     with pytest.raises(RunError, match="it is away"), explaining_storage("there"):
-        patiently(lambda: patiently(fail))
+        with_retries(lambda: with_retries(fail))
     assert len(calls) == len(retry.PAUSES) + 1
 
 

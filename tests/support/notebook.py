@@ -10,7 +10,7 @@ import time
 import ray
 
 import orchestrator
-from orchestrator.runtime.connect import connected
+from orchestrator.cluster.ray.connect import connected
 
 RAYS_OWN = "_AutoscalingCoordinatorActor"  # Train starts one for a whole cluster, and it holds no resources
 

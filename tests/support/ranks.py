@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 from orchestrator import OrchestratorError, Plan
+from orchestrator.cluster.in_process import InProcessLauncher
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.ranks import join_on_this_node
-from orchestrator.engine.worker import work
-from orchestrator.runtime.encode import encode, with_labels
-from orchestrator.runtime.in_process import InProcess
+from orchestrator.engine.worker import train_worker
 from orchestrator.spec.events import Evaluated, ShareWritten, Stepped
 from orchestrator.storage.run_folder import RunFolder
+from orchestrator.tasks.prepare import encode, with_labels
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["tests.support.ranks", "orchestrator.engine.backends.zero"])
@@ -87,7 +87,7 @@ def _train_each(device, assignments):
 def train_here(assignment, device=None):
     outcome = Outcome(assignment, [])
     try:
-        work(assignment, device or torch.device("cpu"), outcome.events.append)
+        train_worker(assignment, device or torch.device("cpu"), outcome.events.append)
     except OrchestratorError as error:
         outcome.error = error
     except Exception:  # fails its own case, and lets the others of the launch go on
@@ -101,7 +101,7 @@ def checkpoint_of(outcome, step):
     assert len(shares) == outcome.assignment.plan.workers, outcome.error
     checkpoints = RunFolder(outcome.assignment.job.output.path).checkpoints
     checkpoints.commit(shares[0].progress, [file for share in shares for file in share.files])
-    return checkpoints.open(step, InProcess().check)
+    return checkpoints.open(step, InProcessLauncher().check)
 
 
 def stored_state(checkpoint, kind):

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from orchestrator.data.batches import step_batch
-from orchestrator.models.loading import Blueprint
+from orchestrator.models.loading import ModelLoader
 from orchestrator.spec.events import ignore
 from tests.support.tiny import byte_tokenizer, load_plain
 
@@ -57,7 +57,7 @@ def reference_curve(job, rows, mean_loss=mean_loss):
 
 
 def _starting_model(job):
-    drawn = Blueprint(job.with_defaults(), ignore).load(torch.device("cpu")).trainable()
+    drawn = ModelLoader(job.with_defaults(), ignore).load(torch.device("cpu")).trainable()
     if not job.task.labels:
         return _adapted(load_plain(job.model.path), job, drawn)
     model, loading = transformers.AutoModelForSequenceClassification.from_pretrained(

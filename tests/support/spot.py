@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
-from orchestrator.runtime.cluster import spot
+from orchestrator.cluster.ray import spot
 from tests.support.cluster import local_cluster
 from tests.support.command import Running
 

@@ -8,7 +8,7 @@ from orchestrator.data.columns import is_missing
 from orchestrator.data.excerpts import Excerpt
 from orchestrator.data.layouts.labelled import labelled_text, multiple_choice
 from orchestrator.data.layouts.preferences import preference
-from orchestrator.data.layouts.records import Layout, Names, Record, Request
+from orchestrator.data.layouts.records import Layout, LayoutRequest, Names, Record
 from orchestrator.data.layouts.supervised import supervised, unanswered
 from orchestrator.data.layouts.unread import Unread
 from orchestrator.data.rows import Cells, Row, RowError
@@ -18,7 +18,7 @@ from orchestrator.data.templates import Template
 _TEMPLATE_KEYS = ("text", "prompt", "completion", "chosen", "rejected")
 
 
-def _document(request: Request, names: Names) -> Layout:
+def _document(request: LayoutRequest, names: Names) -> Layout:
     fill = request.template("text").bind(names)
 
     def read(cells: Cells) -> str | Excerpt:
@@ -27,13 +27,13 @@ def _document(request: Request, names: Names) -> Layout:
     return Layout("text", read, request.template("text").columns(names))
 
 
-def _columns(request: Request, names: Names) -> Layout:
+def _columns(request: LayoutRequest, names: Names) -> Layout:
     """For a task of the user's: the cells, and each template's text under its key."""
     fills = {key: request.template(key).bind(names) for key in request.keys}
     return Layout("columns", lambda cells: cells | {key: fill(cells) for key, fill in fills.items()}, tuple(names))
 
 
-_OF_TASK: dict[str, Callable[[Request, Names], Layout]] = {
+_OF_TASK: dict[str, Callable[[LayoutRequest, Names], Layout]] = {
     "text": _document,
     "sft": supervised,
     "classification": labelled_text,
@@ -97,5 +97,5 @@ class Layouts:
         return filled if is_mixed else tuple(cells)
 
     def _choose(self, names: Names) -> Layout:
-        request = Request(self.keys, self.has_chat_template, self.needs_labels, self.as_chats)
+        request = LayoutRequest(self.keys, self.has_chat_template, self.needs_labels, self.as_chats)
         return _OF_TASK.get(self.task, _columns)(request, names)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.data.chats import listed_turns, with_usual_keys
 from orchestrator.data.columns import first_of, is_missing, parsed
-from orchestrator.data.layouts.records import Names, Request
+from orchestrator.data.layouts.records import LayoutRequest, Names
 from orchestrator.data.parts import text_of
 from orchestrator.data.rows import Cells, RowError, shown
 
@@ -17,7 +17,7 @@ _NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
-class Setting(NamedTuple):
+class Context(NamedTuple):
     """The columns that go with a chat, where the rows have them."""
 
     system: str | None
@@ -25,7 +25,7 @@ class Setting(NamedTuple):
     options: str | None
 
     @classmethod
-    def of(cls, request: Request, names: Names, taken: Collection[str] = ()) -> "Setting":
+    def of(cls, request: LayoutRequest, names: Names, taken: Collection[str] = ()) -> "Context":
         """Columns that a template has `taken` are in the text already."""
         free = [name for name in names if name not in taken]
         # Rows without tools may leave the column out, so the absence of data.tools is judged over all rows.

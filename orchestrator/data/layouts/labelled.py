@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.data.columns import as_text, folded, is_missing, listed, parsed, require_column
-from orchestrator.data.layouts.records import Labelled, Layout, Names, Question, Request
+from orchestrator.data.layouts.records import Labelled, Layout, LayoutRequest, Names, Question
 from orchestrator.data.rows import Cells, RowError, shown
 from orchestrator.data.templates import Template
 from orchestrator.spec.task import label_text
@@ -15,7 +15,7 @@ _LONGEST_LABEL = 200
 _WHOLE_NUMBER = re.compile(r"\s*(-?[0-9]{1,18})(\.0*)?\s*")
 
 
-def labelled_text(request: Request, names: Names) -> Layout:
+def labelled_text(request: LayoutRequest, names: Names) -> Layout:
     text, renamed = request.template("text").bind(names), request.keys.get("label_map", {})
     columns = request.template("text").columns(names)
     if not request.needs_labels:
@@ -31,7 +31,7 @@ def labelled_text(request: Request, names: Names) -> Layout:
     return Layout("text and label", read, (*columns, column))
 
 
-def multiple_choice(request: Request, names: Names) -> Layout:
+def multiple_choice(request: LayoutRequest, names: Names) -> Layout:
     prompt, prompt_columns = request.template("prompt").bind(names), request.template("prompt").columns(names)
     choices, choice_columns = _choices(request.keys.get("choices", "choices"), names)
     column = require_column(request.keys.get("label", "label"), names, "label") if request.needs_labels else None

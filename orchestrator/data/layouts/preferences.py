@@ -9,14 +9,14 @@ from orchestrator.data.chats import Message, listed_turns, read_chat
 from orchestrator.data.columns import as_text, find_column, first_of, folded, optional_text, require_column
 from orchestrator.data.layouts.conversations import (
     WITH_TOOLS,
-    Setting,
+    Context,
     history_column,
     history_in,
     messages_in,
     transcript_in,
     turns_of,
 )
-from orchestrator.data.layouts.records import Layout, Names, Pair, Preference, Request
+from orchestrator.data.layouts.records import Layout, LayoutRequest, Names, Pair, Preference
 from orchestrator.data.rows import Cells, RowError, shown
 
 _OPENAI = ("input", "preferred_output", "non_preferred_output")
@@ -25,13 +25,13 @@ _FEWEST_WORDS_OF_A_PROMPT = 3
 Reader = Callable[[Cells], Any]
 
 
-def preference(request: Request, names: Names) -> Layout:
+def preference(request: LayoutRequest, names: Names) -> Layout:
     if not request.keys and all(name in names for name in _OPENAI):
         return Layout("OpenAI preferences", _read_openai, _OPENAI)
     (chosen, of_chosen), (rejected, of_rejected) = (_value(request, key, names) for key in ("chosen", "rejected"))
     prompt, prompt_columns = _prompt(request, [name for name in names if name not in (*of_chosen, *of_rejected)], names)
     taken = (*prompt_columns, *of_chosen, *of_rejected)
-    setting = Setting.of(request, names, taken)
+    setting = Context.of(request, names, taken)
     history = history_column([name for name in names if name not in taken])
     columns = (*taken, *setting.columns, *filter(None, [history]))
     unread = [name for name in names if name not in columns]
@@ -59,7 +59,7 @@ def preference(request: Request, names: Names) -> Layout:
     return Layout(name, read, columns)
 
 
-def _prompt(request: Request, free: Names, names: Names) -> tuple[Reader | None, tuple[str, ...]]:
+def _prompt(request: LayoutRequest, free: Names, names: Names) -> tuple[Reader | None, tuple[str, ...]]:
     """Gives the function that reads the prompt, and its columns. `free` are those that no answer is read from."""
     if "prompt" in request.keys:
         return _value(request, "prompt", names)
@@ -88,7 +88,7 @@ def _prompt(request: Request, free: Names, names: Names) -> tuple[Reader | None,
     return read, (column, *filter(None, [context]))
 
 
-def _value(request: Request, key: str, names: Names) -> tuple[Reader, tuple[str, ...]]:
+def _value(request: LayoutRequest, key: str, names: Names) -> tuple[Reader, tuple[str, ...]]:
     template = request.template(key)
     cell = template.bind_cell(names)
 

@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     prompt_columns: tuple[str, ...] = ()
 
 
-class Request(NamedTuple):
+class LayoutRequest(NamedTuple):
     """What the job says about a source's layout."""
 
     keys: dict[str, Any]

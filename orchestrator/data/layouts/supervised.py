@@ -7,14 +7,14 @@ from orchestrator.data.chats import Chat, read_chat
 from orchestrator.data.columns import as_text, find_column, first_of, listed, optional_text, require_column, truth_of
 from orchestrator.data.layouts.conversations import (
     WITH_TOOLS,
-    Setting,
+    Context,
     exchange,
     history_column,
     history_in,
     messages_in,
     turns_of,
 )
-from orchestrator.data.layouts.records import Layout, Names, Pair, Request
+from orchestrator.data.layouts.records import Layout, LayoutRequest, Names, Pair
 from orchestrator.data.rows import Cells, RowError, shown
 
 __all__ = ["ALPACA", "ALPACA_AS_CHATS", "exchange", "supervised", "unanswered"]
@@ -31,7 +31,7 @@ _CHAT_LAYOUTS = {"conversations": "ShareGPT", "contents": "Gemini"}
 _MASKS = ("weight", "weights", "sample_weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
 
 
-def supervised(request: Request, names: Names) -> Layout:
+def supervised(request: LayoutRequest, names: Names) -> Layout:
     if request.keys.keys() & {"prompt", "completion"}:
         return _templates(request, names)
     if request.keys:
@@ -61,11 +61,11 @@ def supervised(request: Request, names: Names) -> Layout:
     )
 
 
-def _templates(request: Request, names: Names) -> Layout:
+def _templates(request: LayoutRequest, names: Names) -> Layout:
     prompt, completion = request.template("prompt"), request.template("completion")
     given, answer = prompt.bind_cell(names), completion.bind_cell(names)
     taken = (*prompt.columns(names), *completion.columns(names))
-    setting = Setting.of(request, names, taken)
+    setting = Context.of(request, names, taken)
     # The templates say what the text is, so a column of system text counts only in rows that are chats anyway.
     if not request.as_chats:
         setting = setting._replace(system=None, tools=None)
@@ -76,8 +76,8 @@ def _templates(request: Request, names: Names) -> Layout:
     return Layout("templates", read, (*taken, *setting.columns), prompt.columns(names))
 
 
-def _chat(request: Request, wanted: str, names: Names) -> Layout:
-    column, setting = require_column(wanted, names, "messages"), Setting.of(request, names)
+def _chat(request: LayoutRequest, wanted: str, names: Names) -> Layout:
+    column, setting = require_column(wanted, names, "messages"), Context.of(request, names)
     mask, answer = first_of(names, *_MASKS), first_of(names, "response", "answer", "output", "completion")
 
     def read(cells: Cells) -> Chat:
@@ -109,12 +109,12 @@ def _refuse_mask(chat: Chat, mask: Any, column: str) -> None:
         )
 
 
-def _alpaca(request: Request, names: Names, answer_column: str) -> Layout | None:
+def _alpaca(request: LayoutRequest, names: Names, answer_column: str) -> Layout | None:
     instruction, output = find_column("instruction", names), find_column(answer_column, names)
     if not instruction or not output:
         return None
     given, history = first_of(names, "input", "context"), history_column(names)
-    setting, are_chats = Setting.of(request, names), request.has_chat_template or request.as_chats
+    setting, are_chats = Context.of(request, names), request.has_chat_template or request.as_chats
 
     def read(cells: Cells) -> Pair | Chat:
         task, answer = as_text(cells[instruction], instruction), as_text(cells[output], output)
@@ -131,7 +131,7 @@ def _alpaca(request: Request, names: Names, answer_column: str) -> Layout | None
     return Layout(ALPACA_AS_CHATS if are_chats else ALPACA, read, columns)
 
 
-def unanswered(request: Request, names: Names) -> Layout:
+def unanswered(request: LayoutRequest, names: Names) -> Layout:
     """The rows of `supervised`, whose answers may be missing and are not read. They take the form of the run's."""
     keys = {key: value for key, value in request.keys.items() if key in ("prompt", "messages", "tools")}
     request = request._replace(keys=keys, as_chats=request.as_chats or request.has_chat_template)
@@ -147,11 +147,11 @@ def unanswered(request: Request, names: Names) -> Layout:
     return answered._replace(read=lambda cells: answered.read(cells | blanks))
 
 
-def _prompt_and_completion(request: Request, names: Names) -> Layout | None:
+def _prompt_and_completion(request: LayoutRequest, names: Names) -> Layout | None:
     prompt, completion = find_column("prompt", names), find_column("completion", names)
     if not prompt or not completion:
         return None
-    setting, history = Setting.of(request, names), history_column(names)
+    setting, history = Context.of(request, names), history_column(names)
 
     def read(cells: Cells) -> Pair | Chat:
         earlier = history_in(cells[history]) if history else []
@@ -163,7 +163,7 @@ def _prompt_and_completion(request: Request, names: Names) -> Layout | None:
 
 
 def _pair_or_chat(
-    request: Request,
+    request: LayoutRequest,
     given: Any,
     answer: Any,
     columns: tuple[str, str],

@@ -15,7 +15,7 @@ from orchestrator.engine.backends.nvme import build_nvme_ops, private_swap_folde
 from orchestrator.engine.backends.zero_config import Buffers, deepspeed_config, kept_gathered
 from orchestrator.engine.optimizer import AdamW, build_optimizer, set_learning_rate
 from orchestrator.engine.ranks import Ranks
-from orchestrator.models.loading import DTYPES, Blueprint
+from orchestrator.models.loading import DTYPES, ModelLoader
 from orchestrator.models.network import Network
 from orchestrator.models.tensor_files import LazyTensor
 from orchestrator.spec.job import Job
@@ -24,17 +24,17 @@ from orchestrator.spec.units import parse_seconds
 
 
 class ZeroBackend:
-    def __init__(self, blueprint: Blueprint, job: Job, plan: Plan, ranks: Ranks, adamw: AdamW) -> None:
+    def __init__(self, loader: ModelLoader, job: Job, plan: Plan, ranks: Ranks, adamw: AdamW) -> None:
         self._ranks, self._stage = ranks, plan.zero
         self._swap_path = private_swap_folder(job, plan)
         timeout = timedelta(seconds=parse_seconds(job.resources.collective_timeout))
         zero_internals.join_process_group(ranks.device, timeout)
         if self._swap_path:
             build_nvme_ops()
-        buffers = Buffers.for_model(blueprint.model)
+        buffers = Buffers.for_model(loader.model)
         config = deepspeed_config(job.train, plan, buffers, self._swap_path, gpu=ranks.device.type == "cuda")
         shard = zero_internals.parameter_sharder(config, DTYPES[job.train.precision]) if plan.zero == 3 else None
-        self.network = blueprint.load(ranks.device, shard)
+        self.network = loader.load(ranks.device, shard)
         self.optimizer = build_optimizer(job.train, self.network.trainable(), adamw)
         self._engine = zero_internals.Engine(self.network, self.optimizer, config)
         self._kept: list[nn.Parameter] = []

@@ -22,13 +22,13 @@ _MOST_WITHOUT_A_SHAPE_RULE = 2**26  # elements that an operation may be given if
 _blank_addresses: set[int] = set()
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Layout":
+    def of(cls, tensor: torch.Tensor) -> "TensorLayout":
         return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
     @property
@@ -48,7 +48,7 @@ class _Argument(NamedTuple):
     position: int
 
 
-def blank(layout: Layout) -> torch.Tensor:
+def blank(layout: TensorLayout) -> torch.Tensor:
     """It reads as zeros, and has a storage of its own, whose lifetime is that of a real one."""
     size = layout.span * layout.dtype.itemsize
     if layout.keeps_values or not size:
@@ -69,7 +69,7 @@ def _untouched_pages(bits: int) -> mmap.mmap:
 def pretend(operation: OpOverload, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Any, int]:
     """The operation's results, blank where they would take work, and the floating-point operations of that work."""
     given = list(tensors_in((arguments, tuple(options.values()))))
-    description = _mapped((arguments, tuple(options.items())), torch.Tensor, Layout.of)
+    description = _mapped((arguments, tuple(options.items())), torch.Tensor, TensorLayout.of)
     inferred = _infer(operation, description, tuple(map(type, arguments)))
     if inferred is None:
         if sum(tensor.numel() for tensor in given) > _MOST_WITHOUT_A_SHAPE_RULE or _writes_to_blank(operation, given):
@@ -78,7 +78,9 @@ def pretend(operation: OpOverload, arguments: Sequence[Any], options: dict[str, 
     results, flops, computable = inferred
     if computable and not _writes_to_blank(operation, given):
         return operation(*arguments, **options), 0
-    made = _mapped(results, (Layout, _Argument), lambda it: blank(it) if isinstance(it, Layout) else given[it.position])
+    made = _mapped(
+        results, (TensorLayout, _Argument), lambda it: blank(it) if isinstance(it, TensorLayout) else given[it.position]
+    )
     return made, flops
 
 
@@ -88,7 +90,7 @@ def _infer(operation: OpOverload, description: Any, _types: tuple[type, ...]) ->
 
     The types keep the cache from taking 1 for 1.0.
     """
-    arguments, pairs = _mapped(description, Layout, _on_meta)
+    arguments, pairs = _mapped(description, TensorLayout, _on_meta)
     options = dict(pairs)
     if any(argument.name == "device" and argument.kwarg_only for argument in operation._schema.arguments):
         options |= {"device": "meta"} | ({"pin_memory": False} if "pin_memory" in options else {})
@@ -100,9 +102,9 @@ def _infer(operation: OpOverload, description: Any, _types: tuple[type, ...]) ->
     positions = {id(tensor): _Argument(position) for position, tensor in enumerate(given)}
     count_flops = _flop_formula(operation)
     return (
-        _mapped(results, torch.Tensor, lambda tensor: positions.get(id(tensor)) or Layout.of(tensor)),
+        _mapped(results, torch.Tensor, lambda tensor: positions.get(id(tensor)) or TensorLayout.of(tensor)),
         count_flops(*arguments, **options, out_val=results) if count_flops else 0,
-        all(Layout.of(tensor).keeps_values for tensor in (*given, *tensors_in(results))),
+        all(TensorLayout.of(tensor).keeps_values for tensor in (*given, *tensors_in(results))),
     )
 
 
@@ -134,7 +136,7 @@ def _grouped_flops(left: torch.Tensor, right: torch.Tensor, *_arguments: Any, **
     return 2 * left.numel() * right.shape[-1]
 
 
-def _on_meta(layout: Layout) -> torch.Tensor:
+def _on_meta(layout: TensorLayout) -> torch.Tensor:
     return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
 
 

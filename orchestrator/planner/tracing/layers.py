@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from orchestrator.planner.tracing.blanks import tensors_in
-from orchestrator.planner.tracing.recorder import Recorder
-from orchestrator.planner.tracing.timeline import Stretch, Weight
+from orchestrator.planner.tracing.recorder import TraceRecorder
+from orchestrator.planner.tracing.timeline import Slice, Weight
 
 
 def layer_kinds(model: nn.Module, layers: Sequence[nn.Module]) -> dict[nn.Module, Hashable]:
@@ -52,7 +52,7 @@ class _Run:
 class LayerSkipper:
     """A skipped layer hands on the output of the one before it."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: TraceRecorder) -> None:
         self._recorder = recorder
         self._runs: list[_Run] = []
         self._by_kind: dict[Hashable, _Run] = {}
@@ -76,11 +76,11 @@ class LayerSkipper:
                 if forward:
                     layer.forward = forward
 
-    def at_full_depth(self) -> list[Stretch]:
+    def at_full_depth(self) -> list[Slice]:
         stretches = self._recorder.finish()
         starts = sorted(run.backward_start for run in self._runs if run.backward_start)
         backward = {start: stretches[start:end] for start, end in pairwise([*starts, len(stretches)])}
-        missing: dict[int, list[Stretch]] = {}
+        missing: dict[int, list[Slice]] = {}
         for run in self._runs:
             missing[run.forward.stop] = [part for like in run.skipped_after for part in stretches[like.forward]]
             if run.backward_start:

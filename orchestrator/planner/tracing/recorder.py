@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.planner.tracing.blanks import pretend, tensors_in
-from orchestrator.planner.tracing.timeline import Opening, Stretch, Weight
+from orchestrator.planner.tracing.timeline import Opening, Slice, Weight
 
 aten = torch.ops.aten
 
@@ -29,10 +29,10 @@ class TooLongError(RuntimeError):
     pass
 
 
-class Recorder(TorchDispatchMode):
+class TraceRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.stretches = [Stretch("start")]
+        self.stretches = [Slice("start")]
         self._operations = 0
         self._names = count()
         self._live: dict[int, weakref.ref] = {}
@@ -41,10 +41,10 @@ class Recorder(TorchDispatchMode):
     def mark(self, opening: Opening, weights: tuple[Weight, ...] = ()) -> int:
         """Opens a stretch, and gives its number."""
         self._settle()
-        self.stretches.append(Stretch(opening, weights))
+        self.stretches.append(Slice(opening, weights))
         return len(self.stretches) - 1
 
-    def finish(self) -> list[Stretch]:
+    def finish(self) -> list[Slice]:
         self._settle()
         self._live.clear()
         return self.stretches

@@ -1,7 +1,7 @@
 """A timeline by rule of thumb, for a model whose code cannot be traced."""
 
 from orchestrator.models.network import Network, recomputed_layers
-from orchestrator.planner.tracing.timeline import Stretch, Timeline, Weight
+from orchestrator.planner.tracing.timeline import Slice, Timeline, Weight
 
 _SAVED_PER_FEATURE = 2  # tensors that a layer keeps for each input and output of its matrices
 
@@ -10,17 +10,17 @@ def rough_timeline(network: Network, tokens: int, recompute: float, backward: bo
     head = network.model.get_input_embeddings().weight if network.classifies else network.scorer.weight
     layers = network.layers() or [network.model]
     token_bytes = tokens * head.element_size()
-    forward: list[Stretch] = []
-    reverse: list[Stretch] = []
+    forward: list[Slice] = []
+    reverse: list[Slice] = []
     for number, layer in enumerate(layers):
         weights = tuple(map(Weight.of, layer.parameters()))
         features = sum(sum(weight.shape) for weight in layer.parameters() if weight.dim() > 1)
         saved = token_bytes * _SAVED_PER_FEATURE * max(features, head.shape[1])
         kept = token_bytes * head.shape[1] if number < recomputed_layers(recompute, len(layers)) else saved
         flops = 2 * tokens * sum(weight.elements for weight in weights)
-        forward.append(Stretch("use", weights, saved, kept * backward, flops, saved, len(weights)))
-        gradients = [Stretch("gradient", (weight,)) for weight in weights if weight.trains]
-        reverse[:0] = [Stretch("use", weights, 2 * saved - kept, -kept, 2 * flops, saved, len(weights)), *gradients]
+        forward.append(Slice("use", weights, saved, kept * backward, flops, saved, len(weights)))
+        gradients = [Slice("gradient", (weight,)) for weight in weights if weight.trains]
+        reverse[:0] = [Slice("use", weights, 2 * saved - kept, -kept, 2 * flops, saved, len(weights)), *gradients]
     logits = 0 if network.classifies else 3 * 4 * min(tokens, network.scorer.chunk_tokens) * network.scorer.vocabulary
-    scoring = Stretch("use", (Weight.of(head),), logits, flops=2 * tokens * head.numel())
-    return [*forward, scoring, *([Stretch("backward"), *reverse] if backward else []), Stretch("end")]
+    scoring = Slice("use", (Weight.of(head),), logits, flops=2 * tokens * head.numel())
+    return [*forward, scoring, *([Slice("backward"), *reverse] if backward else []), Slice("end")]

@@ -27,7 +27,7 @@ Opening = Literal["start", "layer", "use", "backward", "recompute", "gradient", 
 
 
 @dataclass(slots=True)
-class Stretch:
+class Slice:
     """The time from one such moment to the next. Bytes are counted from its start, so it can be repeated elsewhere."""
 
     opening: Opening
@@ -46,10 +46,10 @@ class Stretch:
     """In order, a number for each storage that is made or freed, and its bytes. They are negative when it is freed."""
 
 
-Timeline = Sequence[Stretch]
+Timeline = Sequence[Slice]
 
 
-def highest(timeline: Iterable[Stretch]) -> int:
+def highest(timeline: Iterable[Slice]) -> int:
     level = peak = 0
     for stretch in timeline:
         peak, level = max(peak, level + stretch.rise), level + stretch.change

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.planner.tracing.blanks import Layout, blank, tensors_in
+from orchestrator.planner.tracing.blanks import TensorLayout, blank, tensors_in
 from orchestrator.planner.tracing.gpu_kernels import GpuKernels, Kernels
 from orchestrator.planner.tracing.layers import LayerSkipper, layer_kinds
-from orchestrator.planner.tracing.recorder import Recorder, TooLongError, in_backward_pass
+from orchestrator.planner.tracing.recorder import TooLongError, TraceRecorder, in_backward_pass
 from orchestrator.planner.tracing.timeline import Timeline, Weight
 
 
@@ -21,10 +21,12 @@ class Tracer:
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module], repeats_keys: bool = False) -> None:
         self._repeats_keys = repeats_keys
         self._kinds = layer_kinds(model, layers)
-        self._recorder = Recorder()
+        self._recorder = TraceRecorder()
         for parameter in model.parameters():
             # Swapping keeps the parameter's identity, and so its ties.
-            torch.utils.swap_tensors(parameter, nn.Parameter(blank(Layout.of(parameter)), parameter.requires_grad))
+            torch.utils.swap_tensors(
+                parameter, nn.Parameter(blank(TensorLayout.of(parameter)), parameter.requires_grad)
+            )
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._gradient_is_complete)
         for module in model.modules():
@@ -43,7 +45,7 @@ class Tracer:
             return self._trace(compute, kernels, backward, self._kinds)
 
     def _trace(self, compute: Callable[[], torch.Tensor], kernels: Kernels, backward: bool, kinds: dict) -> Timeline:
-        self._recorder = Recorder()
+        self._recorder = TraceRecorder()
         skipper = LayerSkipper(self._recorder)
         stand_ins = nullcontext() if kernels == "cpu" else GpuKernels(kernels, self._repeats_keys)
         with skipper.over(kinds), torch.set_grad_enabled(backward), self._recorder, stand_ins:

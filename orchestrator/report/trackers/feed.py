@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from queue import SimpleQueue
 from typing import Any
 
-from orchestrator.report.trackers.libraries import OPENERS, Point, Subject, Tracker
+from orchestrator.report.trackers.libraries import OPENERS, Point, TrackedRun, Tracker
 from orchestrator.spec.errors import first_words
 from orchestrator.spec.events import Evaluated, Event, Listener, Notice, Stepped
 from orchestrator.spec.job import Job
@@ -79,7 +79,7 @@ class Feed:
         keys = flattened(self._job.model_dump(mode="json", exclude_none=True))
         settings = {_NOT_IN_A_NAME.sub("_", key): value for key, value in keys}
         tracker = OPENERS[self._spec.type](
-            self._spec, Subject(self._folder.location, settings, known.id if known else None)
+            self._spec, TrackedRun(self._folder.location, settings, known.id if known else None)
         )
         if not known:
             Known(id=tracker.id).write(self._file)

@@ -17,7 +17,7 @@ _PROJECT = "orchestrator"
 _MLFLOW_LONGEST_VALUE = 500
 
 
-class Subject(NamedTuple):
+class TrackedRun(NamedTuple):
     folder: Location
     settings: dict[str, Any]
     """The job, by dotted keys."""
@@ -34,7 +34,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, spec: TrackerSpec, run: Subject) -> None:
+    def __init__(self, spec: TrackerSpec, run: TrackedRun) -> None:
         from tensorboardX import SummaryWriter
 
         folder = Path(spec.log_dir, run.folder.name) if spec.log_dir else run.folder.local_path / "tensorboard"
@@ -52,7 +52,7 @@ class TensorBoard:
 
 
 class MLflow:
-    def __init__(self, spec: TrackerSpec, run: Subject) -> None:
+    def __init__(self, spec: TrackerSpec, run: TrackedRun) -> None:
         from mlflow import MlflowClient, entities
 
         self._client, self._entities = MlflowClient(spec.tracking_uri), entities
@@ -78,7 +78,7 @@ class MLflow:
 
 
 class WeightsAndBiases:
-    def __init__(self, spec: TrackerSpec, run: Subject) -> None:
+    def __init__(self, spec: TrackerSpec, run: TrackedRun) -> None:
         import wandb
 
         self.id = run.known_id or uuid.uuid4().hex[:12]
@@ -101,7 +101,7 @@ class WeightsAndBiases:
         self._run.finish(exit_code=int(status != "finished"))
 
 
-OPENERS: dict[str, Callable[[TrackerSpec, Subject], Tracker]] = {
+OPENERS: dict[str, Callable[[TrackerSpec, TrackedRun], Tracker]] = {
     "tensorboard": TensorBoard,
     "mlflow": MLflow,
     "wandb": WeightsAndBiases,

@@ -16,7 +16,7 @@ from orchestrator.models.kernels.self_check import Probe
 from orchestrator.models.kernels.table import KERNELS, Setting, install, preferred
 from orchestrator.models.network import Network
 from orchestrator.models.packing import prepare_for_packing
-from orchestrator.planner.subject import Row
+from orchestrator.planner.traced_model import RowShape
 from orchestrator.tasks.next_token import next_token
 from tests.support.interpreter import interpreted
 from tests.support.tiny import CONFIGS
@@ -55,7 +55,7 @@ def loss_of(family, packing, lengths=(7, 3), **changes):
     network = Network(AutoModelForCausalLM.from_config(config))
     prepare_for_packing(network.model)
     task = next_token(config, packing)
-    examples = [Row(n, 0, 2).example() | {"input_ids": torch.randint(259, (n,)).numpy()} for n in lengths]
+    examples = [RowShape(n, 0, 2).example() | {"input_ids": torch.randint(259, (n,)).numpy()} for n in lengths]
     return network, lambda: task.loss_sum(network, task.collate(examples))
 
 

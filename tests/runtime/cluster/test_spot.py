@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from orchestrator.runtime.cluster import spot
+from orchestrator.cluster.ray import spot
 from tests.support.cluster import local_cluster
 from tests.support.command import is_gone
 from tests.support.spot import metadata_service

@@ -5,9 +5,9 @@ from packaging.requirements import Requirement
 
 import orchestrator
 from orchestrator import JobError
-from orchestrator.runtime.cluster import software
-from orchestrator.runtime.cluster.inspection import difference
-from orchestrator.runtime.cluster.software import LIBRARIES
+from orchestrator.cluster import software
+from orchestrator.cluster.ray.inspection import difference
+from orchestrator.cluster.software import LIBRARIES
 from tests.support.s3 import S3
 
 VANISHING = "/tmp/ray/session_1/runtime_resources/working_dir_files/_ray_pkg_1/runs/one"

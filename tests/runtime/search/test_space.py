@@ -12,7 +12,7 @@ from ray import tune
 import orchestrator
 from orchestrator import OrchestratorError
 from orchestrator.cli.main import main
-from orchestrator.runtime.search.space import Space
+from orchestrator.commands.sweep.space import Space
 from tests.support.command import job_file
 
 RATE = "train.learning_rate"

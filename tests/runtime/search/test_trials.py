@@ -7,9 +7,9 @@ import pytest
 from ray import tune
 
 from orchestrator import RunError, Sweep
-from orchestrator.runtime.search.sweep_request import checked_sweep_request
-from orchestrator.runtime.search.trials import Trials
-from orchestrator.runtime.search.tuner import Scored
+from orchestrator.cluster.ray.tuner import Scored
+from orchestrator.commands.sweep.request import checked_sweep_request
+from orchestrator.commands.sweep.trials import Trials
 from orchestrator.spec.events import ignore
 from orchestrator.storage.sweep import Record
 

@@ -7,11 +7,11 @@ import pytest
 
 import orchestrator
 from orchestrator import DataError, Job, JobError
-from orchestrator.runtime.encode import encode
-from orchestrator.runtime.submit import bundle
-from orchestrator.runtime.submit.bundle import Bundle
+from orchestrator.commands.submit import bundle
+from orchestrator.commands.submit.bundle import Bundle
 from orchestrator.spec.events import ignore
 from orchestrator.spec.paths import with_users_paths
+from orchestrator.tasks.prepare import encode
 from tests.support.s3 import S3
 from tests.support.tiny import write_rows
 

@@ -16,7 +16,7 @@ import orchestrator
 from orchestrator import JobError
 from orchestrator.cli.main import main
 from orchestrator.data.layouts.supervised import exchange
-from orchestrator.engine.step import Learner
+from orchestrator.engine.step import TrainStep
 from orchestrator.models import saving
 from tests.support.tasks import LABELS, choice_scores, class_logits
 from tests.support.tiny import byte_tokenizer, load_plain, write_rows
@@ -127,14 +127,14 @@ def test_a_data_frame_keeps_its_index_and_needs_no_labels(run_of):
 
 
 def test_running_out_of_memory_gives_the_same_predictions_in_smaller_batches(run_of, task_rows, monkeypatch):
-    run, real = run_of("decoder-dora"), Learner.run
+    run, real = run_of("decoder-dora"), TrainStep.run
     expected = orchestrator.predict(run, task_rows["train"], quiet=True)
 
     def greedy(self, compute, batch):
         torch.empty(2**50 * (len(batch["input_ids"]) > 2), dtype=torch.uint8)
         return real(self, compute, batch)
 
-    monkeypatch.setattr(Learner, "run", greedy)
+    monkeypatch.setattr(TrainStep, "run", greedy)
     pandas.testing.assert_frame_equal(orchestrator.predict(run, task_rows["train"], quiet=True), expected, atol=1e-5)
 
 

@@ -1,0 +1,60 @@
+"""Where workers run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+from orchestrator.cluster.failures import Failure
+from orchestrator.engine.assignment import Assignment
+from orchestrator.spec.events import Listener, StateFile
+from orchestrator.spec.hardware import Node
+from orchestrator.storage.location import Location
+
+
+class Supply(NamedTuple):
+    """What an autoscaler does about the workers that were asked for."""
+
+    starting: int = 0
+    """Nodes."""
+    never: int = 0
+    """Workers for which it has no type of node, or is at its limit."""
+    failure: str | None = None
+    """Why the latest node failed to start."""
+
+
+class Launcher(Protocol):
+    uses_gpus: bool
+    can_grow: bool
+
+    def probe(self) -> list[Node]:
+        """The nodes that can train now."""
+
+    def capacity(self, wanted: int) -> int:
+        """How many workers there is room for, where `wanted` are needed. It is quick."""
+
+    def gpu_types(self) -> list[str]:
+        """Those that are up, as Ray names them."""
+
+    def ask_for(self, workers: int) -> None:
+        """Has an autoscaler make room for so many more than are running, until the next call or attempt's end."""
+
+    def supply(self) -> Supply: ...
+
+    def is_losing_machines(self) -> bool:
+        """Whether a machine of the latest attempt has been warned of its end. It is quick."""
+
+    def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
+        """What is wrong with each file of a checkpoint."""
+
+    def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], bool]) -> Failure | None:
+        """Trains in fresh workers, until they finish, stop or fail."""
+
+
+@contextmanager
+def holding_machines(launcher: Launcher, workers: int) -> Iterator[None]:
+    """Keeps an autoscaler from ending machines as idle, while they wait for a slow download or verification."""
+    launcher.ask_for(workers)
+    try:
+        yield
+    finally:
+        launcher.ask_for(0)

@@ -1,0 +1,231 @@
+"""Workers on Ray: a fresh Ray Train trainer for each attempt. Retrying is left to the supervisor."""
+
+import copy
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
+from ray.train.torch import TorchTrainer
+
+from orchestrator.cluster.failures import Cause, Failure, root_cause
+from orchestrator.cluster.launcher import Supply, holding_machines
+from orchestrator.cluster.library_logs import logging_to, printing_to
+from orchestrator.cluster.ray.autoscaler import Autoscaler
+from orchestrator.cluster.ray.calls import answers, draining_nodes, on_node, start_on
+from orchestrator.cluster.ray.capacity import Capacity
+from orchestrator.cluster.ray.connect import connected
+from orchestrator.cluster.ray.inspection import Inspection
+from orchestrator.cluster.ray.mailbox import POLL_SECONDS, Mailbox, call_until_answered
+from orchestrator.cluster.ray.nodes import TrainingNodes, live_types
+from orchestrator.cluster.ray.worker import FileRendezvous, Placed, TcpRendezvous, Worker
+from orchestrator.cluster.staging import stage
+from orchestrator.data.cache import cache_path
+from orchestrator.engine.assignment import Assignment, Order
+from orchestrator.spec.errors import StoppedError, first_words
+from orchestrator.spec.events import Event, LibraryLog, Listener, Phase, StateFile
+from orchestrator.spec.hardware import Node
+from orchestrator.spec.job import Job
+from orchestrator.spec.secrets import values_of
+from orchestrator.spec.units import parse_seconds
+from orchestrator.storage.checkpoints import check_here
+from orchestrator.storage.location import Location
+
+_SECONDS_BETWEEN_LOOKS = 1
+_MAY_BE_A_TIMEOUT = (Cause.KILLED, Cause.STUCK, Cause.DISCONNECTED)  # NCCL ends a stuck worker itself
+_SECONDS_TO_END_WORKERS = 120
+# glibc's caches of small blocks keep freed tensors from being used again, which takes up to 60% more RAM.
+_TIDY_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.mxfast=0:glibc.malloc.tcache_count=0"}
+
+
+@contextmanager
+def on_ray(
+    job: Job, address: str | None, emit: Listener, for_trials: bool = False, writes_output: bool = True
+) -> Iterator["RayLauncher"]:
+    emit(Phase(title="Connecting to Ray"))
+    folders = ({"output.path": job.output.path} if writes_output else {}) | {"output.cache": cache_path(job)}
+    # Without the dashboard, Train cannot free the workers of a trial whose own process was lost.
+    connection = connected(address, dashboard=for_trials, variables=values_of(job.resources.env))
+    with printing_to(emit), connection as private_scratch, logging_to(emit):
+        yield RayLauncher(
+            private_scratch, TrainingNodes(job.resources.accelerator, Inspection(job.without_rows(), folders))
+        )
+
+
+class RayLauncher:
+    def __init__(self, private_scratch: Path | None, nodes: TrainingNodes) -> None:
+        self._scratch, self._nodes, self._demand = private_scratch, nodes, Autoscaler(nodes.slot)
+        self.uses_gpus, self.can_grow = nodes.use_gpus, private_scratch is None
+        self.room = Capacity(self._nodes, is_private=private_scratch is not None)
+        self._own_node = ray.get_runtime_context().get_node_id()
+        self._staged: set[str] = set()
+        self._workers_of_each: int | None = None
+        self._nodes_in_use: set[str] = set()
+        self._is_warned, self._looked_at = False, 0.0
+
+    def probe(self) -> list[Node]:
+        nodes = self._nodes.probe()
+        if not (self._workers_of_each and self._nodes.use_gpus):
+            return nodes
+        shares = ((node, min(node.slots, self._workers_of_each) / node.slots) for node in nodes)
+        return [it.model_copy(update={"host_memory_bytes": int(it.host_memory_bytes * share)}) for it, share in shares]
+
+    def shared_by_runs_of(self, workers: int) -> "RayLauncher":
+        """For runs side by side, each of which may count on its GPUs' share of a node's RAM."""
+        shared = copy.deepcopy(self)
+        shared._workers_of_each = workers
+        return shared
+
+    def capacity(self, wanted: int) -> int:
+        return self.room.capacity(wanted)
+
+    def gpu_types(self) -> list[str]:
+        return live_types()
+
+    def ask_for(self, workers: int) -> None:
+        self._demand.ask_for(workers * self.can_grow)
+
+    def supply(self) -> Supply:
+        return self._demand.supply()
+
+    def is_losing_machines(self) -> bool:
+        """Whether Ray drains a node of the latest attempt's workers, as it does on a spot machine's warning."""
+        if self.can_grow and not self._is_warned and time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
+            self._looked_at, self._is_warned = time.monotonic(), bool(self._nodes_in_use & draining_nodes())
+        return self._is_warned
+
+    def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
+        """Spread over the nodes; the files of a node that was lost meanwhile are read here."""
+        nodes = list(self._nodes.known) or [self._own_node]
+        shares = {node: files[number :: len(nodes)] for number, node in enumerate(nodes[: len(files)])}
+        calls = {node: start_on(node, check_here, folder, it) for node, it in shares.items() if node != self._own_node}
+        found = {self._own_node: check_here(folder, shares.get(self._own_node, []))} | answers(calls)
+        for node, share in shares.items():
+            yield from found[node] if node in found else check_here(folder, share)
+
+    def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], Order]) -> Failure | None:
+        self._nodes_in_use, self._is_warned = set(), False
+        self.stage(assignment, emit)
+        self.ask_for(0)  # the workers need the slots that were held for them
+        emit(Phase(title="Starting the workers"))
+        mailbox = ray.remote(Mailbox).options(**on_node(self._own_node)).remote()
+        # Train insists on storage, but keeps nothing of ours, and needs it only on this node. In the run's bucket it
+        # would ask for rights that the cluster's roles lack.
+        scratch = tempfile.TemporaryDirectory(prefix="ray-train-", dir=self._scratch, ignore_cleanup_errors=True)
+        try:
+            fitting = _in_background(self._trainer(assignment, mailbox, scratch.name).fit)
+            reported, silence = self._relay(mailbox, fitting, emit, should_stop)
+        except ray.exceptions.OutOfMemoryError:  # Ray kills the newest processes, not the largest
+            return Failure(cause=Cause.MEMORY, message="a node ran out of memory")
+        except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
+            return Failure(cause=Cause.DISCONNECTED, message="the connection to the workers was lost")
+        except StoppedError:
+            ray.kill(mailbox)
+            wait([fitting], _SECONDS_TO_END_WORKERS)  # so that Train gives their resources back
+            raise
+        finally:
+            ray.kill(mailbox)  # workers that are still alive end themselves
+            self.ask_for(0)
+            scratch.cleanup()
+        if (error := fitting.exception()) is None:
+            return None
+        emit(LibraryLog(text=str(error)))
+        failure = root_cause([*reported, *_seen_by_ray(error)])
+        timeout = assignment.job.resources.collective_timeout
+        if failure.cause in _MAY_BE_A_TIMEOUT and silence >= parse_seconds(timeout):
+            return Failure(cause=Cause.STUCK, message=f"the workers waited for one another for {timeout}")
+        return failure
+
+    def stage(self, assignment: Assignment, emit: Listener) -> None:
+        if not (new := self._nodes.known.keys() - self._staged):
+            return
+        emit(Phase(title="Fetching the model"))
+        with holding_machines(self, assignment.plan.workers):
+            calls = {node: start_on(node, stage, assignment.job, assignment.data) for node in new - {self._own_node}}
+            if self._own_node in new:
+                stage(assignment.job, assignment.data)
+            self._staged |= {self._own_node, *answers(calls)}
+
+    def _relay(
+        self, mailbox: Any, fitting: Future[object], emit: Listener, should_stop: Callable[[], Order]
+    ) -> tuple[list[Failure], float]:
+        """Passes events on until training ends. Gives the workers' failures, and the seconds since they progressed."""
+        failures, heard_at, collected, done = [], time.monotonic(), 0, False
+
+        def collect() -> list[Event]:
+            return ray.get(mailbox.collect.remote(should_stop(), collected))
+
+        while not done:
+            done = bool(wait([fitting], timeout=POLL_SECONDS).done)
+            for event in call_until_answered(collect):
+                collected += 1
+                if isinstance(event, Failure):
+                    failures.append(event)
+                elif isinstance(event, Placed):
+                    self._nodes_in_use.add(event.node)
+                else:
+                    heard_at = heard_at if isinstance(event, LibraryLog) else time.monotonic()
+                    emit(event)
+        return failures, time.monotonic() - heard_at
+
+    def _trainer(self, assignment: Assignment, mailbox: Any, scratch: str) -> TorchTrainer:
+        name = uuid.uuid4().hex  # Train resumes a name that it has seen
+        cpus = self.room.cpus_for_each(assignment.plan.workers)
+        meeting_file = self._scratch and self._scratch / name
+        timeout = int(parse_seconds(assignment.job.resources.collective_timeout))
+        worker = Worker(assignment, mailbox, max(1, int(cpus)), meeting_file)
+        return TorchTrainer(
+            lambda: worker.run(),
+            torch_config=FileRendezvous() if meeting_file else TcpRendezvous(timeout_s=timeout),
+            scaling_config=ScalingConfig(
+                num_workers=assignment.plan.workers,
+                use_gpu=self._nodes.use_gpus,
+                resources_per_worker=self._nodes.slot | {"CPU": cpus},
+            ),
+            run_config=RunConfig(
+                name=name,
+                storage_path=scratch,
+                worker_runtime_env=None if self._nodes.use_gpus else {"env_vars": _TIDY_HEAP},
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+            ),
+        )
+
+
+def _in_background(function: Callable[[], object]) -> Future[object]:
+    """Off the main thread, Train leaves signals alone. The thread is a daemon, so that an interrupt need not wait."""
+    future: Future[object] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def _seen_by_ray(error: BaseException) -> Iterable[Failure]:
+    """What workers could not report themselves."""
+    if isinstance(error, PermissionError):
+        yield Failure.of(error, rank=0)
+    if not isinstance(error, WorkerGroupError):
+        if "running low on memory" in str(error):
+            yield Failure(cause=Cause.MEMORY, message="a node ran out of memory")
+        cause = first_words(getattr(error, "controller_failure", error))
+        yield Failure(cause=Cause.DISCONNECTED, message=f"the workers could not be started or kept running ({cause})")
+        return
+    yield Failure(cause=Cause.DISCONNECTED, message="the workers were lost")
+    for rank, failure in error.worker_failures.items():
+        death = getattr(failure, "health_check_failure", None)
+        if isinstance(death, ray.exceptions.OutOfMemoryError):
+            yield Failure(cause=Cause.MEMORY, message=f"the node of worker {rank} ran out of memory")
+        elif death is not None:
+            yield Failure(cause=Cause.KILLED, message=f"worker {rank} was killed, or its node was lost")

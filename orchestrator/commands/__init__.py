@@ -1,0 +1,1 @@
+"""The verbs besides `run` and `tune`."""

@@ -1,0 +1,116 @@
+"""`plan`: finds the hardware and the examples' lengths, as far as they can be had, and asks the planner."""
+
+import math
+
+import numpy as np
+
+from orchestrator.cluster.probe import local_hardware
+from orchestrator.cluster.staging import local_copy
+from orchestrator.commands.plan_request import PlanRequest
+from orchestrator.data.examples import Examples, Sizes
+from orchestrator.data.templates import Template
+from orchestrator.models.config import load_config
+from orchestrator.planner.answer import answer
+from orchestrator.planner.precision import settle_precision
+from orchestrator.planner.problem import PlanningProblem
+from orchestrator.spec.answer import Answer
+from orchestrator.spec.errors import DataError, DoesNotFitError, JobError
+from orchestrator.spec.events import Event, Listener, Notice
+from orchestrator.spec.hardware import Hardware
+from orchestrator.spec.job import Job
+from orchestrator.spec.resources import WorkerRange
+from orchestrator.tasks.encoders import tokenizer_for
+from orchestrator.tasks.encoders.limits import BLOCK_LENGTH, Limits, length_limit
+from orchestrator.tasks.prepare import encode, preflight_keys, with_labels
+
+_USUAL_CHOICES = 4
+
+
+def plan_job(request: PlanRequest) -> Answer:
+    notes = list(request.notes)
+
+    def emit(event: Event) -> None:
+        if isinstance(event, Notice):
+            notes.append(event.message)
+
+    preflight_keys(request.job)
+    job, config = request.job.with_defaults(), load_config(request.job.model)
+    hardware, workers = _hardware(request)
+    job = job.replace({"train.precision": settle_precision(job, config, hardware, emit)})
+    job, exact = _with_exact_sizes(job, emit)
+    sizes, *eval_sizes = exact or longest_sizes(job)
+    problem = PlanningProblem(job, hardware, workers, sizes, eval_sizes)
+    return answer(problem, request.machines, request.job.train.precision == "auto", exact is not None, notes)
+
+
+def _hardware(request: PlanRequest) -> tuple[Hardware, int]:
+    if request.machines:
+        return request.machines.hardware, request.machines.gpus
+    from orchestrator.cluster.ray.connect import connected, is_in_a_cluster
+
+    is_local = not (request.address or is_in_a_cluster())
+    if is_local:
+        hardware = local_hardware()
+    else:
+        from orchestrator.cluster.ray.nodes import cluster_hardware
+
+        with connected(request.address):
+            hardware = cluster_hardware(request.job.resources.accelerator)
+    if request.host_memory:
+        hardware = hardware.with_host_memory(request.host_memory)
+    wanted = request.job.resources.workers or WorkerRange(max=1 if hardware.kind == "cpu" else None)
+    room = max(hardware.slots, wanted.min) if is_local and hardware.kind == "cpu" else hardware.slots
+    if room < wanted.min:
+        raise DoesNotFitError(
+            f"the job needs {wanted.min} workers, and there is room for {room}. Lower resources.workers, or "
+            "describe other machines with --gpu and --gpus."
+        )
+    return hardware, min(room, wanted.max or room)
+
+
+def _with_exact_sizes(job: Job, emit: Listener) -> tuple[Job, list[Sizes] | None]:
+    """Those of the training examples, and then of each evaluation set."""
+    try:
+        tokenizer_for(job)  # first, as data may take long to fetch
+        job = with_labels(job, emit)
+        data = local_copy(encode(job, emit))
+    except (JobError, DataError) as error:
+        source = "data.max_length" if job.data.max_length else "a guess; give the real length as data.max_length"
+        assumption = f"Every example is taken to have {_assumed_length(job):,} tokens ({source})"
+        emit(Notice(message=f"{assumption}, as the data cannot be encoded here: {error}"))
+        return job, None
+    return job, [Examples(encoded.shards).sizes for encoded in (data.train, *data.evals.values())]
+
+
+def _assumed_length(job: Job) -> int:
+    """For data that cannot be read."""
+    return job.data.max_length or min(BLOCK_LENGTH, length_limit(job, load_config(job.model)) or BLOCK_LENGTH)
+
+
+def longest_sizes(job: Job) -> list[Sizes]:
+    config, length = load_config(job.model), _assumed_length(job)
+    if length > (Limits.of(config).positions or math.inf):
+        raise JobError(
+            f"data.max_length is {length:,}, but the model has only {Limits.of(config).positions:,} positions. "
+            "Lower it to that."
+        )
+    sequences, answer_length = _answers(job)
+    row = (
+        (length, answer_length, sequences * answer_length)
+        if config.is_encoder_decoder
+        else (length, 0, sequences * max(1, min(answer_length, length - 1)))
+    )
+    row = (length, 0, 1) if job.task.type == "classification" else row
+    count = max(job.train.batch_size, job.output.eval_generate)
+    sizes = Sizes.of(np.full(count, row[0]), np.full(count, row[1]), np.full(count, row[2]), sequences)
+    return [sizes] * (2 if job.data.eval else 1)
+
+
+def _answers(job: Job) -> tuple[int, int]:
+    """How many an example has, and the most tokens in one."""
+    length, choices = _assumed_length(job), job.data.choices
+    if not isinstance(choices, list):
+        return {"dpo": 2, "multiple_choice": _USUAL_CHOICES}.get(job.task.type, 1), length
+    if not any(Template(choice, "choices").fields for choice in choices):
+        length = min(length, max(len(choice.encode()) for choice in choices) + 2)  # with a space and the end token
+    return len(choices), length

@@ -1,0 +1,1 @@
+"""`sweep`: many runs of one job, each with other hyperparameters."""

@@ -1,0 +1,65 @@
+"""`export`: a folder that plain transformers or PEFT loads, written one weight at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
+
+from orchestrator.commands.trained.model_card import model_card
+from orchestrator.commands.trained.weights import Trained
+from orchestrator.spec.errors import JobError
+from orchestrator.spec.events import Listener, Notice, Phase
+from orchestrator.spec.paths import refuse_if_vanishing
+from orchestrator.storage.location import Location
+from orchestrator.storage.retry import explaining_storage
+from orchestrator.storage.run_folder import PARTIAL_FILES, remove_partial_files
+
+MERGED_INTO_NF4 = (
+    "The adapter was trained over 4-bit weights, so it is merged into those, decoded to {precision}, and not into the "
+    "original ones. The result gives the run's own predictions, and is no longer quantized."
+)
+APART_FROM_NF4 = (
+    "The adapter was trained over 4-bit weights. It gives the run's own predictions over those, as the code in its "
+    "model card loads them."
+)
+
+
+def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
+    job = trained.job
+    if merge and not job.adapter:
+        emit(Notice(message="The run trained all weights, so there is no adapter to merge."))
+    refuse_if_vanishing(str(to), "--to")
+    if to.is_file() or any(not fnmatch(child.name, PARTIAL_FILES) for child in to.children()):
+        raise JobError(f"{to} holds other files. Export to a new or empty folder.")
+    remove_partial_files(to)  # of an export that was killed
+    from orchestrator.models.adapters import layers_that_plain_peft_misses
+    from orchestrator.models.merging import merged_tensors, unmerged
+    from orchestrator.models.saving import save_model, save_whole_model
+    from orchestrator.tasks.companions import save_companions
+    from orchestrator.tasks.encoders import tokenizer_for
+
+    loader, is_whole, notes = trained.loader(emit), merge or not job.adapter, []
+    if not is_whole and (missed := layers_that_plain_peft_misses(loader.model)):
+        raise JobError(f"plain PEFT cannot apply an adapter on Mamba's {' or '.join(missed)}. Add --merge.")
+    if job.model.quantization == "nf4":
+        notes.append(MERGED_INTO_NF4.format(precision=job.train.precision) if merge else APART_FROM_NF4)
+        emit(Notice(message=notes[0]))
+    emit(Phase(title="Writing the model"))
+    with explaining_storage(to), _emptied_on_failure(to):
+        if is_whole:
+            save_whole_model(loader.model, merged_tensors(loader), to, writes=True)
+        else:
+            save_model(loader.model, trained.original.model, to, unmerged(loader), writes=True)
+        save_companions(loader.model, job, tokenizer_for(job), trained.prompt_form, to)
+        (to / "README.md").write(model_card(trained, loader.model, is_whole, notes))
+
+
+@contextmanager
+def _emptied_on_failure(folder: Location) -> Iterator[None]:
+    """Half a model would pass for a whole one, and stand in the way of the next try."""
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for child in folder.children():
+                child.remove()
+        raise

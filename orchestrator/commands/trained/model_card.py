@@ -1,0 +1,123 @@
+"""The README of an exported model. It names no local path and quotes no row."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.commands.trained.weights import Trained
+from orchestrator.spec.job import Job
+from orchestrator.spec.yaml_text import dump
+from orchestrator.storage.run_folder import Evaluation
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_PROMPTING = {
+    "plain": "Rows were put into these templates, and prompts should be too:",
+    "chat": "Prompt it through the tokenizer's chat template, with `add_generation_prompt=True`.",
+    "alpaca": "Prompt it in the wording of Stanford Alpaca.",
+}
+_TEMPLATE_KEYS = ("text", "prompt", "completion", "choices")
+
+
+def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes: list[str]) -> str:
+    job = trained.original
+    base = Path(job.model.path).name if Path(job.model.path).is_absolute() else job.model.path
+    classifies = job.task.type == "classification"
+    front = {
+        "library_name": "transformers" if is_whole else "peft",
+        "pipeline_tag": "text-classification" if classifies else "text-generation",
+        **({"base_model": base} if base == job.model.path and job.model.init == "pretrained" else {}),
+    }
+    settings = job.model_dump(mode="json", include={"task", "model", "adapter", "train"}, exclude_none=True)
+    settings["model"] = {key: value for key, value in settings["model"].items() if key != "tokenizer"} | {"path": base}
+    settings.get("adapter", {}).pop("path", None)
+    keys = job.data.train_sources[0].layout_keys() or job.data.layout_keys()
+    templates = {key: keys[key] for key in _TEMPLATE_KEYS if key in keys}
+    parts = [
+        f"---\n{dump(front)}---",
+        "# Fine-tuned model" if is_whole else "# Fine-tuned adapter",
+        f"The weights after step {trained.step}.",
+        *notes,
+        "## Use",
+        _fenced(_loading_code(job, base, model, is_whole), "python"),
+        *([_PROMPTING[trained.prompt_form]] if templates or trained.prompt_form != "plain" else []),
+        *([_fenced(dump(templates), "yaml")] if templates else []),
+        *(["## Evaluation", _fenced(dump(scores), "yaml")] if (scores := _scores(trained)) else []),
+        "## Training",
+        _fenced(dump(settings), "yaml"),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool) -> str:
+    """Gives Python that loads the model as it was trained, from the export's `folder`."""
+    architecture = type(model).__name__
+    kinds = {"ForSequenceClassification": "SequenceClassification", "ForConditionalGeneration": "Seq2SeqLM"}
+    auto = "AutoModelFor" + next((kind for end, kind in kinds.items() if architecture.endswith(end)), "CausalLM")
+    has_own_code = job.model.trust_remote_code or architecture.startswith("HGRNBit")
+    trust = ", trust_remote_code=True" if has_own_code else ""
+    lines = ["import transformers", "", f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{trust})"]
+    if is_whole:
+        return "\n".join([*lines, f"model = transformers.{auto}.from_pretrained(folder{trust})\n"])
+    source = repr(base) if job.model.init == "pretrained" else "folder + '/base'"
+    if job.model.revision and job.model.init == "pretrained":
+        source += f", revision={job.model.revision!r}"
+    options = f", dtype={_DTYPES[job.train.precision]!r}"
+    if job.task.type == "classification":
+        lines.append(f"config = transformers.AutoConfig.from_pretrained(folder{trust})")
+        options += ", config=config"
+    elif job.model.config:
+        lines.append(f"config = transformers.AutoConfig.from_pretrained({source}{trust})")
+        lines.append(f"config.update({job.model.config!r})")
+        options += ", config=config"
+    if job.model.quantization == "nf4":
+        lines.append(_quantization_code(model, _DTYPES[job.train.precision]))
+        options += ", quantization_config=nf4"
+    lines.append(f"base = transformers.{auto}.from_pretrained({source}{options}{trust})")
+    if job.task.type != "classification":
+        lines.append("# PEFT does not read this file, which has the tokens that end an answer.")
+        lines.append("base.generation_config = transformers.GenerationConfig.from_pretrained(folder)")
+    return "\n".join(["import peft", *lines, "model = peft.PeftModel.from_pretrained(base, folder)\n"])
+
+
+def _quantization_code(model: "PreTrainedModel", dtype: str) -> str:
+    """Quantizes the layers that the run did, and no others."""
+    from torch import nn
+
+    from orchestrator.models.adapters import is_adapter_weight
+
+    linear = (name for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
+    kept = sorted({name.removesuffix(".base_layer") for name in linear if not is_adapter_weight(name)})
+    return (
+        "nf4 = transformers.BitsAndBytesConfig(\n"
+        f"    load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_compute_dtype={dtype!r}, "
+        f"llm_int8_skip_modules={kept!r}\n)"
+    )
+
+
+def _scores(trained: Trained) -> dict[str, Any]:
+    summary = trained.folder.summary()
+    at_step = (it for it in summary.evaluations if it.step == trained.step and not it.earlier_data)
+    evaluations = {"before": summary.eval_before, "after": next(at_step, None)}
+    return {when: _figures(it) for when, it in evaluations.items() if it and not it.earlier_data}
+
+
+def _figures(evaluation: Evaluation) -> dict[str, Any]:
+    figures: dict[str, Any] = _rounded(evaluation.numbers())
+    if overlap := getattr(evaluation, "overlap", None):
+        figures["examples_also_trained_on"] = f"{overlap['trained_on']} of {overlap['examples']}"
+        if overlap["scores_without"]:
+            figures["without_those"] = _rounded(overlap["scores_without"])
+    return figures
+
+
+def _rounded(scores: dict[str, float | None] | dict[str, float]) -> dict[str, float]:
+    return {name: round(value, 4) for name, value in scores.items() if value is not None}
+
+
+def _fenced(text: str, language: str) -> str:
+    """No run of backticks in the user's text can close it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"

@@ -1,0 +1,161 @@
+"""A run's trained weights: those of `model/`, or of a checkpoint."""
+
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from orchestrator.cluster.failures import Cause, Failure
+from orchestrator.data.examples import PromptForm
+from orchestrator.runtime.fingerprints import is_same_model, is_same_start
+from orchestrator.runtime.inputs import Inputs
+from orchestrator.spec.errors import DoesNotFitError, JobError
+from orchestrator.spec.events import Listener, Notice, Phase
+from orchestrator.spec.extensions import load_extensions
+from orchestrator.spec.job import Job
+from orchestrator.storage.checkpoints import Checkpoint, DamagedCheckpointError, damage
+from orchestrator.storage.location import Location
+from orchestrator.storage.run_folder import Identity, RunFolder
+
+if TYPE_CHECKING:
+    from orchestrator.engine.step import TrainStep
+    from orchestrator.models.loading import ModelLoader
+
+_ROWS_AT_ONCE = {"cpu": 16, "cuda": 64}
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: RunFolder
+    original: Job
+    """As it was trained."""
+    job: Job
+    """With the saved model as its model, adapter and tokenizer, as far as they are used."""
+    checkpoint: Checkpoint | None
+    step: int
+    identity: Identity
+    scratch: Path
+
+    @property
+    def prompt_form(self) -> PromptForm:
+        return self.identity.prompt_form
+
+    def loader(self, emit: Listener) -> "ModelLoader":
+        from orchestrator.engine.checkpointing import stored_weights
+        from orchestrator.models.loading import ModelLoader
+
+        loader = ModelLoader(self.job, emit)
+        if self.checkpoint:
+            loader.trained = stored_weights(self.checkpoint, loader.model)
+        return loader
+
+    def untrained(self) -> "Trained":
+        _require_starting_weights(self.folder, self.original, self.identity, with_adapter=True)
+        return replace(self, job=self.original, checkpoint=None)
+
+    def compute(self, work: Callable[["TrainStep"], Result], emit: Listener) -> Result:
+        """Loads the weights, and if memory runs out does the work again in smaller batches."""
+        import torch
+
+        from orchestrator.engine.inference import batches_of, frozen_train_step
+
+        emit(Phase(title="Loading the model"))
+        device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        train_step, rows = None, _ROWS_AT_ONCE[device.type]
+        while True:
+            gc.collect()  # an earlier model, or what a failed pass left in cycles
+            try:
+                train_step = train_step or frozen_train_step(self.loader(emit), self.job, device, rows, emit)
+                return work(replace(train_step, plan=batches_of(rows)))
+            except (RuntimeError, MemoryError) as error:
+                if Failure.of(error, rank=0).cause != Cause.MEMORY:
+                    raise
+            if train_step is None or rows == 1:
+                remedy = (
+                    "or hide the GPU with CUDA_VISIBLE_DEVICES= to use RAM"
+                    if device.type == "cuda"
+                    else "or a smaller model"
+                )
+                what = "one row" if train_step else "the model"
+                raise DoesNotFitError(f"{what} does not fit into this machine's memory. Use a larger one, {remedy}.")
+            rows = max(1, rows // 4)
+            emit(Notice(message=f"Out of memory, so this begins again with {rows} at a time.", warning=True))
+
+
+@contextmanager
+def trained(path: str, checkpoint: str | int | None, trust_code: bool) -> Iterator[Trained]:
+    folder = RunFolder.existing(path)
+    original, summary, identity = folder.job_with_kept_code(), folder.summary(), folder.identity()
+    assert identity
+    if (original.imports or original.model.trust_remote_code) and not trust_code:
+        code = f"its imports, in {folder.code}" if original.imports else f"that of {original.model.path}"
+        raise JobError(f"{folder.location} needs Python code to run: {code}. If you trust it, add --trust-code.")
+    load_extensions(original.imports)
+    is_finished = summary.status == "finished" and folder.model.exists()
+    if checkpoint is None and not is_finished:
+        raise JobError(f"{folder.location} has no model/ yet. Let the run finish, or add --checkpoint last.")
+    opened = None if checkpoint is None else _checkpoint(folder, str(checkpoint))
+    if opened or (original.adapter and original.model.init == "pretrained"):
+        _require_starting_weights(folder, original, identity, with_adapter=opened is not None)
+    with tempfile.TemporaryDirectory() as scratch:
+        job, inputs = original, Inputs(folder)
+        if is_finished:
+            saved = _on_this_machine(folder.model, Path(scratch, "model"), with_weights=opened is None)
+            job = original.replace(_keys_of_saved(original, saved, with_weights=opened is None))
+        elif inputs.manifest:
+            saved = _on_this_machine(inputs.tokenizer, Path(scratch, "tokenizer"), with_weights=False)
+            job = original.replace(_keys_of_saved(original, saved, with_weights=False))
+        step = opened.step if opened else summary.model_step or summary.steps
+        yield Trained(folder, original, job, opened, step, identity, Path(scratch))
+
+
+def _require_starting_weights(folder: RunFolder, job: Job, identity: Identity, with_adapter: bool) -> None:
+    """What was trained means nothing over other weights than it was trained on."""
+    remedy = f"Put the original back, or give its new place in {folder.job_file}."
+    path = Path(job.model.path)
+    if path.is_absolute() and not (path / "config.json").is_file():
+        raise JobError(f"{folder.location} needs the model that it started from, and {path} is gone. {remedy}")
+    if not is_same_model(job.model, identity):
+        raise JobError(f"the model's files at {path} have changed since {folder.location} was trained. {remedy}")
+    if with_adapter and job.adapter and job.adapter.path and not is_same_start(job, identity):
+        raise JobError(f"the adapter at {job.adapter.path} has changed since {folder.location} began with it. {remedy}")
+
+
+def _checkpoint(folder: RunFolder, wanted: str) -> Checkpoint:
+    steps, best = folder.checkpoints.steps(), folder.summary().best_step
+    if wanted == "best" and best is None:
+        raise JobError(f"{folder.location} has no evaluation to tell its best checkpoint by. Use --checkpoint last.")
+    named = {"best": best, "last": max(steps, default=None), **{str(step): step for step in steps}}
+    if (step := named.get(wanted)) not in steps or step is None:
+        has = f"Give best, last or one of the steps {', '.join(map(str, steps))}." if steps else "It has none at all."
+        raise JobError(f"{folder.location} has no checkpoint '{wanted}'. {has}")
+    try:
+        return folder.checkpoints.open(step, lambda place, files: (damage(place, file) for file in files))
+    except DamagedCheckpointError as error:
+        raise JobError(f"{error}. Name another.") from None
+
+
+def _keys_of_saved(job: Job, saved: Path, with_weights: bool) -> dict[str, object]:
+    keys: dict[str, object] = {}
+    if with_weights and (job.adapter is None or job.model.init == "random"):
+        model = job.model.model_dump(include={"quantization", "trust_remote_code"})
+        keys["model"] = {"path": saved / "base" if job.adapter else saved, **model}
+    if with_weights and job.adapter:
+        keys["adapter"] = {"path": saved}
+    return keys | {"model.tokenizer": saved, "data.chat_template": job.data.chat_template and "model"}
+
+
+def _on_this_machine(folder: Location, copy: Path, with_weights: bool) -> Path:
+    if folder.is_local:
+        return folder.local_path
+    for child in folder.children():
+        if not child.is_file():
+            _on_this_machine(child, copy / child.name, with_weights)
+        elif with_weights or not child.name.endswith(".safetensors"):
+            Location(str(copy / child.name)).copy_from(child)
+    return copy

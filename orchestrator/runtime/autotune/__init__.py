@@ -1,0 +1,1 @@
+"""`tune`: measuring candidate plans on the real hardware."""

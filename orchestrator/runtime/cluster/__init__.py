@@ -1,1 +1,0 @@
-"""The nodes of a Ray cluster: finding, asking for, checking and sharing them."""

@@ -1,1 +1,0 @@
-"""Searches on Ray Tune: `tune` measures plans, and `sweep` tries a job's settings."""

@@ -1,0 +1,139 @@
+"""What a job would learn from, found by encoding its data exactly as a run does."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.cache import Entry
+from orchestrator.data.examples import ORIGINS, SEQUENCES
+from orchestrator.data.notices import DROPPED_KINDS
+from orchestrator.data.tally import Tally
+from orchestrator.spec.errors import JobError
+from orchestrator.spec.events import Event, Listener, Notice
+from orchestrator.spec.findings import Bar, EvalFindings, Findings, Segment, ShownExample, SourceFindings
+from orchestrator.spec.job import Job
+from orchestrator.tasks.prepare import EncodedSource, Prepared, prepare
+
+_MOST_BARS = 12
+
+
+def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
+    """`emit` hears of progress; notices go into the findings. `examples` are shown, of each source."""
+    if examples < 0:
+        raise JobError(f"cannot show {examples} examples. Give 0 or more.")
+    notices: list[Notice] = []
+
+    def listen(event: Event) -> None:
+        if isinstance(event, Notice):
+            notices.append(event)
+        else:
+            emit(event)
+
+    prepared = prepare(job, listen)
+    if job.adapter and job.adapter.path:
+        from orchestrator.models.loading import weightless_model
+
+        weightless_model(job.with_labels(prepared.labels).replace({"train.precision": "fp32"}), listen)
+    return findings_of(job, prepared, examples).model_copy(update={"notices": notices})
+
+
+def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
+    """Sums up data that is already encoded, with so many `examples` of each source."""
+    parts, train = prepared.train_parts, prepared.mixture.train
+    tally = Tally.sum(part.entry.tally for part in parts)
+    max_length = prepared.max_length or max(tally.lengths)
+    return Findings(
+        **_counts(train, tally),
+        labels={label: tally.labels[label] for label in prepared.labels or sorted(tally.labels, key=int)} or None,
+        steps=job.train.total_steps(train.examples),
+        max_length=max_length,
+        histogram=_histogram(tally.lengths, max_length),
+        duplicates=prepared.duplicates,
+        unknown_token_rate=tally.unknown_tokens / sum(part.entry.tokens for part in parts),
+        sources=[
+            SourceFindings(
+                **_counts(entry, entry.tally),
+                name=source.short_name,
+                layouts=list(entry.tally.layouts),
+                examples_in_epoch=n,
+            )
+            for (source, entry), n in zip(parts, prepared.mixture.examples, strict=True)
+        ],
+        evals={
+            name: EvalFindings(**_counts(entry, entry.tally), also_in_training=prepared.overlaps[name].rows)
+            for name, entry in prepared.evals.items()
+        },
+        shown_examples=[shown for part in parts for shown in islice(_shown_examples(prepared, part), examples)],
+        notices=prepared.notices,
+    )
+
+
+def _counts(entry: Entry, tally: Tally) -> dict[str, Any]:
+    dropped = sum(tally.counts[kind] for kind in DROPPED_KINDS)
+    cut = tally.counts["truncated"] + tally.counts["cut_prompt"]
+    sums = entry.model_dump(include={"examples", "tokens", "trained_tokens"})
+    return {**sums, "rows": tally.counts["rows"], "truncated": cut, "dropped": dropped}
+
+
+def _histogram(lengths: Counter[int], max_length: int) -> list[Bar]:
+    """Bars of one width up to `max_length`, and of doubling widths past it, so that none lies across it."""
+    shortest, longest = min(lengths), max(lengths)
+    fitting = min(longest, max_length)
+    width = 2 ** math.ceil(math.log2(max((fitting - shortest + 1) / _MOST_BARS, 1)))
+    edges = [*range(min(shortest - 1, fitting) // width * width, fitting, width), fitting]
+    while edges[-1] < longest:
+        edges.append(min(2 * edges[-1], longest))
+    counts = np.histogram(list(lengths), np.array(edges) + 0.5, weights=list(lengths.values()))[0]
+    return [Bar(shortest=edges[i] + 1, longest=edges[i + 1], examples=int(n)) for i, n in enumerate(counts)]
+
+
+def _shown_examples(prepared: Prepared, part: EncodedSource) -> Iterator[ShownExample]:
+    place = ""
+    for batch in prepared.cache.batches(part.entry):
+        for index in range(len(batch)):
+            (example,) = batch.slice(index, 1).to_pylist()
+            begun = example[ORIGINS]
+            here = part.source.describe((begun[0]["file"], begun[0]["number"])) if begun else None
+            place = here or place
+            yield ShownExample(place=here or f"{place}, continued", segments=_shown(prepared, part, example))
+
+
+def _shown(prepared: Prepared, part: EncodedSource, example: dict[str, Any]) -> list[Segment]:
+    tokenizer, task = prepared.tokenizer, part.source.layouts.task
+    if task in ("text", "sft"):
+        return _segments(tokenizer, example)
+    if SEQUENCES not in example:
+        text = tokenizer.decode(example["input_ids"])
+        if not prepared.labels:
+            return [Segment(text=text, trained=False)]
+        return [Segment(text=f"{text} ", trained=False), Segment(text=prepared.labels[example["label"]], trained=True)]
+    segments, end = [], 0
+    for number, length in enumerate(example[SEQUENCES]):
+        arrays = ("target_ids",) if "target_ids" in example else ("input_ids", "trained")
+        single = example | {name: example[name][end : end + length] for name in arrays} | {"length": length}
+        *prompt, answer = _segments(tokenizer, single)
+        words = ("rejected", "chosen") if task == "dpo" else ("wrong", "right")
+        if number == 0:
+            segments += prompt
+        segments += [Segment(text=f"\n{words[number == example['label']]}: ", trained=False), answer]
+        end += length
+    return segments
+
+
+def _segments(tokenizer: Any, example: dict[str, Any]) -> list[Segment]:
+    if "target_ids" in example:
+        sides = ((example["input_ids"], False), (example["target_ids"], True))
+        return [Segment(text=tokenizer.decode(ids), trained=trained) for ids, trained in sides]
+    # Decoded from the start each time: alone, a token can lose its space or be half a character.
+    segments, end, done = [], 0, 0
+    for trained, run in groupby(example["trained"]):
+        end += len(list(run))
+        text = tokenizer.decode(example["input_ids"][:end], clean_up_tokenization_spaces=False)
+        text = text if end == example["length"] else text.rstrip("\ufffd")
+        segments.append(Segment(text=text[done:], trained=trained))
+        done = len(text)
+    return segments
