@@ -65,7 +65,7 @@ lint: install
 
 # Skips what lacks its programs: `tofu` with its AWS provider in the same conda environment, and `sshd` as root.
 check-infra: install
-	$(WRAP) $(BIN)/python -m pytest -q -m slow tests/clusters
+	$(WRAP) $(BIN)/python -m pytest -q -m slow tests/cluster_files
 
 # Installs nothing: it uses the virtual environment if there is one, and otherwise $(PYTHON).
 gpu-check:

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from benchmarks.memory_cpu import MODELS
 from orchestrator import Job, Run
 from tests.support.command import curve, job_file
+from tests.support.memory import MODELS
 from tests.support.ranks import assign, train_all
 from tests.support.tiny import write_rows
 

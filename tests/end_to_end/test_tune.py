@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.test_measuring import WIDE
 from tests.support.command import Running, curve, kill, workers_below
 from tests.support.silence import Recording, can_be_recorded
-from tests.support.tiny import write_rows
+from tests.support.tiny import WIDE, write_rows
 
 
 @pytest.fixture

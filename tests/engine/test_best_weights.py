@@ -3,8 +3,9 @@
 import pytest
 
 from orchestrator.spec.events import Evaluated
-from tests.runtime.test_scores import OVERFITTING, UNLIKE, plain_loss
 from tests.support.ranks import assign, train_all
+from tests.support.reference import plain_loss
+from tests.support.runs import OVERFITTING, UNLIKE
 from tests.support.tiny import write_rows
 
 

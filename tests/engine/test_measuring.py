@@ -11,10 +11,9 @@ from orchestrator.engine.assignment import TrialRules
 from orchestrator.engine.measuring import measure_plans
 from orchestrator.spec.units import MIB
 from tests.support.ranks import assign, on_ranks
-from tests.support.tiny import write_rows
+from tests.support.tiny import WIDE, write_rows
 
 ROWS = 40
-WIDE = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 4}
 
 
 def plan(rows, recompute=0.0, **sharding):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.memory_cpu import MODELS, Case, measure
+from tests.support.memory import MODELS, Case, measure
 
 
 @pytest.mark.parametrize(

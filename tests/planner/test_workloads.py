@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from benchmarks import memory_published
 from orchestrator import Job
 from orchestrator.planner.gpus import find_card
 from orchestrator.spec.units import GIB
@@ -85,14 +84,3 @@ def test_full_llama_on_a_t4_is_refused_with_changes_that_fit(published):
     assert [it.changes_what_is_learned for it in answer.suggestions] == [False, False, False, True]
     for suggestion in answer.suggestions:
         assert orchestrator.plan(job.replace(suggestion.overrides), **machines | suggestion.hardware).fits
-
-
-@pytest.mark.slow
-def test_published_figures_and_fits(shared, capsys):
-    reference = shared / "reference"
-    rows = memory_published.read_rows(reference / "published_memory.jsonl")
-    errors = memory_published.print_errors(rows, reference / "architectures")
-    assert len(errors) >= 12
-    assert memory_published.median_error([error.plain for error in errors]) <= 0.061
-    assert min(error.with_margin for error in errors) >= -0.05
-    assert memory_published.print_plans(rows, reference / "architectures") == []

@@ -10,7 +10,7 @@ import pytest
 import orchestrator
 from orchestrator import JobError, StoppedError
 from orchestrator.report.trackers import feed, libraries
-from tests.runtime.test_scores import OVERFITTING, UNLIKE
+from tests.support.runs import OVERFITTING, UNLIKE
 
 
 @pytest.fixture(scope="module")

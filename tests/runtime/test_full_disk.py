@@ -11,15 +11,14 @@ import orchestrator
 from orchestrator import JobError, Run, StoppedError
 from orchestrator.spec.events import Notice, Stepped, StopFailed
 from orchestrator.storage import retry
-from tests.runtime.test_resume import signal_at, steps_in
-from tests.runtime.test_storage_faults import small_disk  # noqa: F401 (a fixture)
 from tests.support.command import curve
+from tests.support.runs import signal_at, steps_in
 
 STEPS = 400
 
 
 @pytest.fixture
-def disk(small_disk, monkeypatch):  # noqa: F811
+def disk(small_disk, monkeypatch):
     monkeypatch.setattr(retry, "PAUSES", (0.01,))
     return small_disk
 

@@ -12,8 +12,7 @@ import orchestrator
 from orchestrator import Job, JobError, StoppedError
 from orchestrator.commands.submit.bundle import JOB_FILE, Bundle
 from orchestrator.data.layouts.supervised import exchange
-from tests.runtime.test_resume import signal_at
-from tests.runtime.use.test_use import load_export
+from tests.support.runs import load_export, signal_at
 from tests.support.tiny import altered_copy, byte_tokenizer
 
 END_OF_TURN = 2

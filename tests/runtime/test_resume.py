@@ -9,25 +9,16 @@ import pytest
 from safetensors.torch import load_file
 
 from orchestrator import JobError, Run, StoppedError
-from orchestrator.spec.events import Evaluated, Notice, Stepped
+from orchestrator.spec.events import Evaluated, Notice
 from tests.support.command import curve
+from tests.support.runs import LONGER, signal_at, steps_in
 from tests.support.tiny import altered_copy, write_rows
-
-LONGER = {"train.steps": 9, "output.checkpoint_every": 2}
-
-
-def signal_at(step, number=signal.SIGTERM):
-    return lambda event: isinstance(event, Stepped) and event.step == step and signal.raise_signal(number)
 
 
 def files_of(job):
     return {
         path: path.read_bytes() for path in Path(job.output.path).rglob("*") if path.is_file() and path.suffix != ".log"
     }
-
-
-def steps_in(events):
-    return [event.step for event in events if isinstance(event, Stepped)]
 
 
 @pytest.fixture(scope="module")

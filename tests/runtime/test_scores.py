@@ -5,31 +5,21 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 import orchestrator
 from orchestrator import JobError, Run, StoppedError
 from orchestrator.cli.main import main
 from orchestrator.spec.events import Notice
-from tests.runtime.test_resume import signal_at
 from tests.support.command import job_file
-from tests.support.reference import mean_loss
-from tests.support.tiny import load_plain, uneven_rows, write_rows
-
-# These are unlike the training rows, so their loss is lowest early on.
-UNLIKE = [{"question": "x", "answer": "XYZ" * 20}]
-OVERFITTING = {"train.steps": 9, "train.learning_rate": 0.02, "output.eval_every": 1, "output.keep": 1}
+from tests.support.reference import plain_loss
+from tests.support.runs import OVERFITTING, UNLIKE, signal_at
+from tests.support.tiny import uneven_rows, write_rows
 
 
 @pytest.fixture
 def overfitting(tiny_job, tmp_path):
     return tiny_job({**OVERFITTING, "data.eval": write_rows(tmp_path / "unlike.jsonl", UNLIKE)})
-
-
-@torch.no_grad()
-def plain_loss(folder, rows):
-    return mean_loss(load_plain(folder), rows).item()
 
 
 def losses_in(summary, of_earlier_data=False):

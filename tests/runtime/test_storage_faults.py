@@ -1,6 +1,5 @@
 """Disks that fill up, and object storage that is away for a moment."""
 
-import subprocess
 import threading
 from contextlib import suppress
 
@@ -9,19 +8,9 @@ import pytest
 from orchestrator import Run, RunError, StoppedError
 from orchestrator.spec.events import Checkpointed, Notice, Stepped
 from orchestrator.storage import retry
-from tests.runtime.test_resume import LONGER, signal_at, steps_in
-from tests.support.command import curve, has_only_loopback
+from tests.support.command import curve
+from tests.support.runs import LONGER, signal_at, steps_in
 from tests.support.s3 import S3
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if not has_only_loopback() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk]).returncode:
-        pytest.skip("needs root in a namespace of its own, to mount a small disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(

@@ -31,6 +31,11 @@ def mean_loss(model, rows):
     return total / count
 
 
+@torch.no_grad()
+def plain_loss(folder, rows):
+    return mean_loss(load_plain(folder), rows).item()
+
+
 def reference_curve(job, rows, mean_loss=mean_loss):
     """Losses, then gradient norms, for a job with a linear schedule and a whole number of warm-up steps."""
     model, train = _starting_model(job), job.train

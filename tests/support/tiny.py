@@ -73,6 +73,8 @@ CONFIGS = {
         "decoder_start_token_id": 0,
     },
 }
+# A Llama whose activations are large enough to break a memory cap.
+WIDE = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 4}
 
 
 def byte_tokenizer():

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from benchmarks.templates import NO_PLACE, SAMPLES, TRAINS, WITH_SWITCH, Sample, Trial, template_files
 from orchestrator import DataError, JobError
 from orchestrator.data.chats import read_chat
 from orchestrator.data.layouts.supervised import exchange
@@ -15,6 +14,7 @@ from orchestrator.tasks.companions import answer_text, stop_tokens
 from orchestrator.tasks.encoders import tokenizer_for
 from tests.data.helpers import GPT2, encoded, job_for, marked
 from tests.support.tiny import byte_tokenizer
+from tests.support.vendor_templates import NO_PLACE, SAMPLES, TRAINS, WITH_SWITCH, Sample, Trial, template_files
 from tests.tasks.encoders.helpers import answers_in, supervised, tokenizer_of, turns_in
 
 QUESTION = {"role": "user", "content": "Why?"}

@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from tests.clusters.files import AUTOSCALER, USER_CIDR, filled, launcher
+from tests.cluster_files.files import AUTOSCALER, USER_CIDR, filled, launcher
 
 # Fields of an Instance in the Compute Engine API v1, as far as the file needs them.
 FIELDS = {

@@ -10,7 +10,7 @@ import venv
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.clusters.files import ROOT
+from tests.cluster_files.files import ROOT
 
 UNSHARE = ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"]
 QUIET = {

@@ -5,7 +5,7 @@ import pytest
 from packaging.utils import canonicalize_name
 
 from orchestrator.spec.kernels import INSTALL_FUSED
-from tests.clusters.files import LAUNCHERS, ROOT, cluster_spec, launcher
+from tests.cluster_files.files import LAUNCHERS, ROOT, cluster_spec, launcher
 
 PIN = re.compile(r"([\w-]+)==([\w.]+)")
 PINS = {canonicalize_name(name): version for name, version in PIN.findall((ROOT / "constraints.txt").read_text())}

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Run
-from tests.clusters.files import filled
-from tests.clusters.machines import network, wait_for
+from tests.cluster_files.files import filled
+from tests.cluster_files.machines import network, wait_for
 
 pytestmark = pytest.mark.slow
 

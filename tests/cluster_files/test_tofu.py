@@ -10,8 +10,8 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from tests.clusters.aws import REGION, launch, use_fake_account, ways_in
-from tests.clusters.files import AWS, ROOT, USER_CIDR, launcher
+from tests.cluster_files.aws import REGION, launch, use_fake_account, ways_in
+from tests.cluster_files.files import AWS, ROOT, USER_CIDR, launcher
 
 pytestmark = pytest.mark.slow
 

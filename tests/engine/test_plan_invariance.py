@@ -1,4 +1,4 @@
-"""The rule: a plan changes speed and memory, never what is learned."""
+"""Plan invariance: a plan changes speed and memory, never what is learned."""
 
 import functools
 import itertools

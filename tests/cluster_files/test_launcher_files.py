@@ -6,7 +6,7 @@ from ray.scripts.scripts import start
 from ray.util import accelerators
 
 from orchestrator.cluster.ray import spot
-from tests.clusters.files import LAUNCHERS, ROOT, launcher, provider_keys, written
+from tests.cluster_files.files import LAUNCHERS, ROOT, launcher, provider_keys, written
 
 CLOUDS = [name for name in LAUNCHERS if name != "on-premises"]
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.clusters.files import AUTOSCALER, USER_CIDR, filled, launcher
+from tests.cluster_files.files import AUTOSCALER, USER_CIDR, filled, launcher
 
 TYPES = {"string": str, "int": int, "bool": bool, "object": dict, "array": list}
 SET_BY_RAY = {"adminUsername", "publicKey", "vmName", "vmTags", "vmCount", "msi", "nsg", "subnet"}

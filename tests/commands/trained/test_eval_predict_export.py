@@ -18,6 +18,7 @@ from orchestrator.cli.main import main
 from orchestrator.data.layouts.supervised import exchange
 from orchestrator.engine.step import TrainStep
 from orchestrator.models import saving
+from tests.support.runs import load_export
 from tests.support.tasks import LABELS, choice_scores, class_logits
 from tests.support.tiny import byte_tokenizer, load_plain, write_rows
 
@@ -45,14 +46,6 @@ def run_of(task_job, train):
         return train(task_job(task, {**keys, "train.learning_rate": 2e-2}, family))
 
     return run
-
-
-def load_export(folder, job):
-    """By the code in its model card."""
-    card, names = Path(folder, "README.md").read_text(), {"folder": str(folder)}
-    code = card.partition("```python\n")[2].partition("```")[0]
-    exec(code.replace(repr(Path(job.model.path).name), repr(job.model.path)), names)
-    return names["model"].eval(), names["tokenizer"]
 
 
 @torch.no_grad()

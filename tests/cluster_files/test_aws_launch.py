@@ -10,8 +10,8 @@ from click import ClickException
 from moto import mock_aws
 from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 
-from tests.clusters.aws import REGION, launch, use_fake_account, ways_in
-from tests.clusters.files import AWS, ROOT, USER_CIDR, launcher
+from tests.cluster_files.aws import REGION, launch, use_fake_account, ways_in
+from tests.cluster_files.files import AWS, ROOT, USER_CIDR, launcher
 
 ROLES = (ROOT / "infra/aws/roles.tf").read_text()
 

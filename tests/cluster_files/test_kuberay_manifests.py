@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
-from tests.clusters.files import cluster_spec, manifest
+from tests.cluster_files.files import cluster_spec, manifest
 
 NAMES = ["raycluster", "rayjob"]
 

@@ -1,0 +1,27 @@
+"""Settings and event listeners for tests of whole runs, and a loader for what they export."""
+
+import signal
+from pathlib import Path
+
+from orchestrator.spec.events import Stepped
+
+LONGER = {"train.steps": 9, "output.checkpoint_every": 2}
+# These are unlike the training rows, so their loss is lowest early on.
+UNLIKE = [{"question": "x", "answer": "XYZ" * 20}]
+OVERFITTING = {"train.steps": 9, "train.learning_rate": 0.02, "output.eval_every": 1, "output.keep": 1}
+
+
+def signal_at(step, number=signal.SIGTERM):
+    return lambda event: isinstance(event, Stepped) and event.step == step and signal.raise_signal(number)
+
+
+def steps_in(events):
+    return [event.step for event in events if isinstance(event, Stepped)]
+
+
+def load_export(folder, job):
+    """By the code in its model card."""
+    card, names = Path(folder, "README.md").read_text(), {"folder": str(folder)}
+    code = card.partition("```python\n")[2].partition("```")[0]
+    exec(code.replace(repr(Path(job.model.path).name), repr(job.model.path)), names)
+    return names["model"].eval(), names["tokenizer"]
