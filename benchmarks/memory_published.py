@@ -2,7 +2,11 @@
 
 Those runs used other trainers. So `plan`'s own code, with every key pinned, is given a model that takes such a
 trainer's step. Then `plan` is asked, with no pins, about each set-up that was published as fitting.
-`docs/planning.md` lists the keys of a row.
+
+A row is a JSON object with `id`, `architecture` (a folder with a config), `method`, `rank`, `targets`, `precision`,
+`optimizer`, `gpu`, `gpu_gib`, `gpus`, `sharding`, `offload`, `micro_batch`, `seq_len`, `seq_len_is_cap`, `target_len`,
+`activation_checkpointing`, `attention`, `chunked_loss`, `compile`, `metric`, `value_gib`, `outcome`, `framework` and
+`note`.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The GPUs that can be planned for by name. `docs/planning.md` gives the sources of these figures."""
+"""The GPUs that can be planned for by name. `docs/gpus.md` gives the sources of these figures."""
 
 import re
 from typing import NamedTuple

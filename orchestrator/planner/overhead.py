@@ -11,7 +11,7 @@ GPU_ALLOCATOR_SLACK = 0.12
 HEAP_SLACK = 0.7
 """Where the C library is left to keep freed blocks: this share of the tensors that come and go. Runs show 0.2–0.7."""
 
-# The margins. `docs/planning.md` has the measurements that they follow from.
+# The margins. `docs/benchmarks.md` has the measurements that they follow from.
 GPU_ERROR = 0.04
 """The median error on published runs."""
 CPU_ERROR = 0.01
