@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from orchestrator.engine.memory import MemoryMeter, return_freed_tensors
-from orchestrator.models.mamba.mixers import replace_mixers
+from orchestrator.models.families.mamba.mixers import replace_mixers
 from orchestrator.spec.units import MIB
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
@@ -45,7 +45,7 @@ def measure(family: str, length: int, ours: bool) -> tuple[float, int]:
 
 def main() -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["orchestrator.engine.memory", "orchestrator.models.mamba.mixers"])
+    context.set_forkserver_preload(["orchestrator.engine.memory", "orchestrator.models.families.mamba.mixers"])
     print("| Model | Scan | Tokens | Seconds | MiB | µs a token | KiB a token |\n|---|---|--:|--:|--:|--:|--:|")
     for family in MODELS:
         results = {}

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_check.case import SMALL, device
-from orchestrator.models.kernels.features import features_of
-from orchestrator.models.kernels.self_check import TOLERANCE, Probe
-from orchestrator.models.kernels.table import KERNELS, Kernel
+from orchestrator.models.kernel_api.kernel import Kernel
+from orchestrator.models.kernel_api.self_check import TOLERANCE, Probe
+from orchestrator.models.kernels.table import KERNELS, features_of
 from orchestrator.spec.errors import first_words
 
 _USUAL_SIZE = (8192, 4096)  # tokens, and the model's width

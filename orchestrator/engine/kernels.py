@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator.engine.ranks import Ranks
-from orchestrator.models.kernels.features import MAMBA_SSM, Feature, features_of
-from orchestrator.models.kernels.self_check import Probe
-from orchestrator.models.kernels.table import Kernel, Setting, candidates, install
+from orchestrator.models.kernel_api.features import Feature
+from orchestrator.models.kernel_api.kernel import Kernel, Setting
+from orchestrator.models.kernel_api.self_check import Probe
+from orchestrator.models.kernels.table import candidates, features_of, install, optional_kernels
 from orchestrator.models.network import Network
 from orchestrator.models.packing import prepare_for_packing
 from orchestrator.spec.errors import JobError
@@ -35,8 +36,9 @@ class KernelChoice:
         for rivals in candidates(network, Setting.of(self.plan), self._common_features()):
             if kernel := self._best_of(rivals, network):
                 chosen.append(kernel)
-        if self.plan.kernels == "fused" and not any(MAMBA_SSM in kernel.needs for kernel in chosen):
-            raise _not_fused("mamba-ssm is not installed")
+        if self.plan.kernels == "fused" and not any(kernel.is_optional for kernel in chosen):
+            packages = {kernel.needs[0].name for kernel in optional_kernels(network)}
+            raise _not_fused(f"{' or '.join(packages) or 'their package'} is not installed")
         install(network, chosen)
         return [kernel.name for kernel in chosen]
 
@@ -53,7 +55,7 @@ class KernelChoice:
     def _best_of(self, rivals: list[Kernel], network: Network) -> Kernel | None:
         working = filter(self._works, rivals)
         best = next(working, None)
-        if best is None or MAMBA_SSM not in best.needs or self.plan.kernels == "fused":
+        if best is None or not best.is_optional or self.plan.kernels == "fused":
             return best
         # Which scan is faster depends on the card and the model's width.
         probe = Probe(self.ranks.device, self.dtype, _RACED_TOKENS, network.model.config.hidden_size)
@@ -65,7 +67,7 @@ class KernelChoice:
         if not kernel.needs:
             return True
         probe = Probe(self.ranks.device, self.dtype)
-        if self.plan.kernels == "fused" and MAMBA_SSM in kernel.needs:
+        if self.plan.kernels == "fused" and kernel.is_optional:
             if fault := self._first_fault(kernel.fault(probe)):
                 raise _not_fused(f"{kernel.name} {fault}")
             return True

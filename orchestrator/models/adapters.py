@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 import torch
 from peft import IA3Config, LoraConfig, PeftConfig, inject_adapter_in_model
@@ -14,19 +13,16 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from orchestrator.models.adapter_names import NAME
 from orchestrator.models.bitsandbytes_import import import_bitsandbytes
+from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import head_modules, head_parameters, is_classifier
 from orchestrator.models.seeded import seeded_by_name
+from orchestrator.models.trained_adapter import TrainedAdapter
 from orchestrator.spec.errors import JobError, did_you_mean
 from orchestrator.spec.model import AdapterSpec
-from orchestrator.spec.plan import FUSED_MODELS
 
-if TYPE_CHECKING:
-    from orchestrator.models.trained_adapter import TrainedAdapter
-
-NAME = "default"
 _EXPERTS = re.compile(r"experts|moe")
-_BYPASSED_IN_MAMBA = {"dt_proj", "out_proj"}
 
 # IA3 scales the outputs of the first kind of layer and the inputs of the second. Where keys and values come from
 # one fused layer, queries are scaled too.
@@ -35,7 +31,7 @@ _SCALED_OUTPUTS = (*_KEYS_AND_VALUES, "c_attn", "qkv_proj", "query_key_value", "
 _SCALED_INPUTS = re.compile(r".*\.(wo|down_proj|mlp\.c_proj|fc2|fc_out|dense_4h_to_h|lin2|\d+\.output\.dense)")
 
 
-def add_adapter(model: PreTrainedModel, spec: AdapterSpec, trained: "TrainedAdapter | None" = None) -> None:
+def add_adapter(model: PreTrainedModel, spec: AdapterSpec, trained: TrainedAdapter | None = None) -> None:
     """Freezes a skeleton, but for a classifier's head, and adds weightless adapter layers to it."""
     config = _peft_config(model, spec.with_defaults(), trained)
     with suppress(ImportError):
@@ -49,18 +45,24 @@ def add_adapter(model: PreTrainedModel, spec: AdapterSpec, trained: "TrainedAdap
 
 @contextmanager
 def _as_ordinary_model(model: PreTrainedModel) -> Iterator[None]:
-    """PEFT refuses Mamba's `out_proj`, which transformers' mixer would bypass. Ours calls it."""
+    """PEFT refuses, by `model_type`, the layers that transformers' code would bypass. Our modules call them."""
     model_type = model.config.model_type
-    model.config.model_type = "" if model_type in FUSED_MODELS else model_type
+    if family_of(model.config).bypassed_layers:
+        model.config.model_type = ""
     try:
         yield
     finally:
         model.config.model_type = model_type
 
 
-def layers_that_plain_peft_misses(model: PreTrainedModel) -> list[str]:
+def why_plain_peft_fails(model: PreTrainedModel) -> str | None:
+    """Names the adapted layers that transformers' own code would bypass, if there are any."""
+    family = family_of(model.config)
     adapted = {name.rpartition(".")[2] for name in adapted_layers(model)}
-    return sorted(adapted & _BYPASSED_IN_MAMBA) if model.config.model_type in FUSED_MODELS else []
+    bypassed = sorted(adapted.intersection(family.bypassed_layers))
+    if not bypassed:
+        return None
+    return f"PEFT cannot apply an adapter on {family.name}'s {' or '.join(bypassed)}"
 
 
 def experts_left_out(model: PreTrainedModel, spec: AdapterSpec) -> float:
@@ -99,19 +101,7 @@ def initial_values(
         yield layer.lora_magnitude_vector[NAME].weight, base_weight.float().norm(dim=0 if layer.fan_in_fan_out else 1)
 
 
-def name_in_peft_file(name: str) -> str:
-    return "base_model.model." + name.replace(f".{NAME}", "").replace("magnitude_vector.weight", "magnitude_vector")
-
-
-def is_adapter_weight(name: str) -> bool:
-    return NAME in name.split(".")
-
-
-def name_without_adapter(name: str) -> str:
-    return name.replace(".base_layer.", ".")
-
-
-def _peft_config(model: PreTrainedModel, spec: AdapterSpec, trained: "TrainedAdapter | None") -> PeftConfig:
+def _peft_config(model: PreTrainedModel, spec: AdapterSpec, trained: TrainedAdapter | None) -> PeftConfig:
     if trained:
         trained.require_layers_of(model)
     targets = _targets(model, spec.model_copy(update={"targets": trained.layers}) if trained else spec)
@@ -143,8 +133,8 @@ def _targets(model: PreTrainedModel, spec: AdapterSpec) -> list[str]:
                 f"adapted). {did_you_mean(target, short_names)}"
             )
     usual = _usual_for_ia3(linear) if spec.type == "ia3" else short_names
-    if model.config.model_type in FUSED_MODELS:  # so that the adapter loads in plain PEFT
-        usual = sorted(set(short_names) - _BYPASSED_IN_MAMBA)
+    if bypassed := family_of(model.config).bypassed_layers:  # left out, so that the adapter loads in plain PEFT
+        usual = sorted(set(short_names) - set(bypassed))
     wanted = spec.targets or usual
     if not (names := [name for name in linear if any(_matches(name, target) for target in wanted)]):
         raise JobError(

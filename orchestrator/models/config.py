@@ -1,6 +1,5 @@
 """A model's config and tokenizer, with clear errors. No weights are read here."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -10,12 +9,12 @@ from typing import Any
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from orchestrator.models.mamba import native
+from orchestrator.models.families.base import Family
+from orchestrator.models.families.table import FAMILIES, family_of, family_of_type
 from orchestrator.spec.errors import JobError, did_you_mean
 from orchestrator.spec.hub import find_file, waits_for_the_hub
 from orchestrator.spec.model import ModelSpec
 
-_NO_MODEL_TYPE = "it names no model_type, and is not Mamba's native config"
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -31,8 +30,8 @@ def load_config(spec: ModelSpec) -> PreTrainedConfig:
         config = _stored_config(spec)
     if spec.init == "random" and "vocab_size" not in spec.config:
         _follow_tokenizer(config, spec)
-    if config.model_type == "mamba" and type(width := spec.config.get("hidden_size")) is int:
-        config.intermediate_size, config.time_step_rank = config.expand * width, math.ceil(width / 16)
+    if derive_sizes := family_of(config).derive_sizes:
+        derive_sizes(config, spec.config)
     for key, value in spec.config.items():
         _override(config, key, value)
     return config
@@ -41,19 +40,28 @@ def load_config(spec: ModelSpec) -> PreTrainedConfig:
 def _stored_config(spec: ModelSpec) -> PreTrainedConfig:
     stored, _ = PreTrainedConfig.get_config_dict(spec.path, revision=spec.revision)
     model_type = stored.get("model_type")
-    if native.is_native(stored):
-        return native.translated(stored, spec.path)
-    if model_type == "hgrn_bit":
-        from orchestrator.models.hgrn_bit.shipping import register
-
+    if native_format := _native_family(stored).native_format:
+        return native_format.translate(stored, spec.path)
+    if register := family_of_type(model_type).register:
         register()
     elif stored and "auto_map" not in stored and model_type not in CONFIG_MAPPING:
-        problem = f"its model_type, {model_type!r}, is unknown" if model_type else _NO_MODEL_TYPE
+        native = " or ".join(sorted({family.name for family in FAMILIES if family.native_format}))
+        problem = f"it names no model_type, and is not {native}'s native config"
+        if model_type:
+            problem = f"its model_type, {model_type!r}, is unknown"
         raise JobError(
             f"model.path: the config.json of {spec.path} is of no known model: {problem}. Use a model in "
             "transformers' format, or register its class in a file of imports."
         )
     return AutoConfig.from_pretrained(spec.path, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
+
+
+def _native_family(stored: dict[str, Any]) -> Family:
+    """Finds the family in whose native format a stored config is. Any other gets the record of a stock model."""
+    for family in FAMILIES:
+        if family.native_format and family.native_format.recognizes(stored):
+            return family
+    return Family()
 
 
 def _follow_tokenizer(config: PreTrainedConfig, spec: ModelSpec) -> None:
@@ -95,11 +103,8 @@ def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
     with explained(key, path):
         for name in _TOKENIZER_FILES:  # while the hub is away, transformers would load a tokenizer without them
             find_file(path, name, revision)
-        if not spec.tokenizer and _is_native_without_tokenizer(spec):
-            raise JobError(
-                f"{path} is a native Mamba checkpoint, which has no tokenizer. Name the one that it was trained "
-                f"with; for those of state-spaces, model.tokenizer: {native.TOKENIZER}"
-            )
+        if not spec.tokenizer:
+            _refuse_native_without_tokenizer(spec)
         tokenizer = AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=spec.trust_remote_code)
     if spec.init == "random" and tokenizer.eos_token is None:
         tokenizer.eos_token = tokenizer.sep_token  # BERT's kind, whose separator a new model can learn as its end
@@ -109,10 +114,14 @@ def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _is_native_without_tokenizer(spec: ModelSpec) -> bool:
-    if not native.is_native(PreTrainedConfig.get_config_dict(spec.path, revision=spec.revision)[0]):
-        return False
-    return not find_file(spec.path, "tokenizer.json", spec.revision)
+def _refuse_native_without_tokenizer(spec: ModelSpec) -> None:
+    stored, _ = PreTrainedConfig.get_config_dict(spec.path, revision=spec.revision)
+    family = _native_family(stored)
+    if family.native_format and not find_file(spec.path, "tokenizer.json", spec.revision):
+        raise JobError(
+            f"{spec.path} is a native {family.name} checkpoint, which has no tokenizer. Name the one that it was "
+            f"trained with; {family.native_format.tokenizer_advice}"
+        )
 
 
 def _override(config: PreTrainedConfig, key: str, value: Any) -> None:

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from orchestrator.models.adapter_names import name_without_adapter
 from orchestrator.models.adapters import (
     adapted_layers,
     add_adapter,
     experts_left_out,
     initial_values,
-    layers_that_plain_peft_misses,
-    name_without_adapter,
+    why_plain_peft_fails,
 )
 from orchestrator.models.config import load_config
 from orchestrator.models.heads import decoder_head, head_parameters, labels_in, make_classifier
@@ -168,13 +168,9 @@ def _adapt(model: PreTrainedModel, job: Job, emit: Listener) -> dict[str, Reader
             f"It adapts only {', '.join(adapted)}. To train the experts, remove the adapter."
         )
         emit(Notice(message=message, warning=True))
-    if missed := layers_that_plain_peft_misses(model):
+    if reason := why_plain_peft_fails(model):
         advice = "Outside this tool, use the model from 'orchestrator export --merge'."
-        emit(
-            Notice(
-                message=f"Plain PEFT cannot apply an adapter on Mamba's {' or '.join(missed)}. {advice}", warning=True
-            )
-        )
+        emit(Notice(message=f"Plain {reason}. {advice}", warning=True))
     if job.model.quantization == "nf4":
         quantize_layers(model)
     if trained is None:

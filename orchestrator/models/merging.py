@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from orchestrator.models.adapters import NAME, adapted_layers, is_adapter_weight, name_without_adapter
+from orchestrator.models.adapter_names import NAME, is_adapter_weight, name_without_adapter
+from orchestrator.models.adapters import adapted_layers
 from orchestrator.models.loading import ModelLoader
 from orchestrator.models.quantization import quantized_layers
 from orchestrator.models.saving import Whole

@@ -1,7 +1,5 @@
 """Examples laid end to end in one row, with an attention or a scan that keeps them apart."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +8,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from orchestrator.models.families.table import family_of
+from orchestrator.models.kernel_api.features import has_flash_attention
+from orchestrator.models.packed import Attend, Packed
+
 Tensor = torch.Tensor
 
 PACKABLE = (
@@ -17,32 +19,7 @@ PACKABLE = (
     *("gemma", "phi", "phi3", "olmo2", "gpt2", "gpt_neox"),
 )
 """Decoders whose tokens meet only in attention. The tests hold each against single examples."""
-RESTARTING = ("mamba", "hgrn_bit")
-"""Recurrent models whose state our own code starts anew at each example."""
 _ATTENTION = "sdpa_by_example"
-
-
-@dataclass(frozen=True)
-class Packed:
-    lengths: list[int]
-    edges: Tensor
-    """Where each example starts, and the last one ends: int32, on the device."""
-    continues: Tensor
-    """[1, tokens], on the device: false at each example's first token."""
-    positions: Tensor
-    """[1, tokens], on the device: each token's position in its own example."""
-    attend: "Attend"
-
-    @classmethod
-    def of(cls, lengths: Tensor, device: torch.device, attend: "Attend") -> "Packed":
-        """`lengths` are on the CPU, so that nothing waits for the device."""
-        edges = nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device, non_blocking=True)
-        positions = torch.cat([torch.arange(length) for length in lengths.tolist()])[None].to(device, non_blocking=True)
-        return cls(lengths.tolist(), edges, positions > 0, positions, attend)
-
-
-Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Packed, float, float | None], Tensor]
-"""Queries, keys and values are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""
 
 
 def has_own_attention(model: PreTrainedModel) -> bool:
@@ -52,7 +29,7 @@ def has_own_attention(model: PreTrainedModel) -> bool:
 
 def why_not_packable(model: PreTrainedModel, longest_example: int) -> str | None:
     config = model.config
-    if not has_own_attention(model) and config.model_type not in RESTARTING:
+    if not has_own_attention(model) and not family_of(config).packed_inputs:
         return f"{config.model_type} models cannot keep packed examples apart"
     if longest_example > (window := getattr(config, "sliding_window", None) or longest_example):
         return f"an example is longer than the model's sliding window of {window:,} tokens"
@@ -74,20 +51,14 @@ def causal_mask(model: PreTrainedModel, input_ids: Tensor) -> Tensor | None:
     return input_ids.new_zeros(1, 1, 1, 1, dtype=torch.int32) if is_plain else None
 
 
-def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 def has_attention_dropout(config: PreTrainedConfig) -> bool:
     return any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
 
 
 def packed_inputs(model: PreTrainedModel, input_ids: Tensor, lengths: Tensor, attend: Attend) -> dict[str, Any]:
     packed = Packed.of(lengths, input_ids.device, attend)
-    if model.config.model_type == "hgrn_bit":
-        return {"input_ids": input_ids, "continues": packed.continues}
-    if model.config.model_type == "mamba":  # it hands its mixers no other argument, and never looks at this one
-        return {"input_ids": input_ids, "attention_mask": packed}
+    if own_inputs := family_of(model.config).packed_inputs:
+        return {"input_ids": input_ids, **own_inputs(packed)}
     return {
         "input_ids": input_ids,
         "position_ids": packed.positions,

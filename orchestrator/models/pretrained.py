@@ -9,10 +9,9 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from orchestrator.models.families.table import family_of
 from orchestrator.models.weight_files import Reader, fetch_weight_files, stored_tensors
 from orchestrator.spec.model import ModelSpec
-
-_NATIVE_NAMES = {"backbone.embedding.weight": "backbone.embeddings.weight"}  # Mamba's
 
 
 class PretrainedWeights:
@@ -59,7 +58,7 @@ class PretrainedWeights:
         for key in sorted(stored, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
             if name not in wanted:
-                name, pattern = _NATIVE_NAMES.get(key, key), None
+                name, pattern = family_of(model.config).stored_names.get(key, key), None
             if name not in wanted:
                 if not self._is_leftover(key):
                     self.unused.append(key)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.bitsandbytes_import import import_bitsandbytes
+from orchestrator.models.families.table import UNQUANTIZED_LAYERS
 from orchestrator.spec.errors import JobError
 
 BLOCK = 64
@@ -18,7 +19,6 @@ CODED_AT_ONCE = 2**18
 """Weights: on the CPU, coding takes several fp32 copies of them."""
 
 _CODE_BYTES, _SCALE_BYTES = BLOCK // 2, 4
-_READ_BY_THEIR_PARENT = ("dt_proj", "dt_proj.base_layer")  # Mamba multiplies by this weight without calling the layer
 
 
 class NF4Linear(nn.Module):
@@ -99,7 +99,8 @@ def quantize_layers(model: PreTrainedModel) -> None:
     head = model.get_output_embeddings()
     for name, layer in list(model.named_modules()):
         # A subclass computes something of its own, such as a router's choice.
-        is_plain = type(layer) in (nn.Linear, Conv1D) and not name.endswith(_READ_BY_THEIR_PARENT)
+        short_name = name.removesuffix(".base_layer").rpartition(".")[2]
+        is_plain = type(layer) in (nn.Linear, Conv1D) and short_name not in UNQUANTIZED_LAYERS
         if is_plain and layer is not head and not layer.weight.requires_grad:
             model.set_submodule(name, NF4Linear(layer))
     if not quantized_layers(model):

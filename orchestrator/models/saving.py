@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pyarrow as pa
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from transformers import PreTrainedModel
 
-from orchestrator.models.adapters import adapter_config, is_adapter_weight, name_in_peft_file, name_without_adapter
+from orchestrator.models.adapter_names import is_adapter_weight, name_in_peft_file, name_without_adapter
+from orchestrator.models.adapters import adapter_config
+from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import head_modules, is_classifier
 from orchestrator.models.quantization import NF4Linear, quantized_layers
 from orchestrator.models.tensor_files import LazyTensor, safetensors_blocks
@@ -67,18 +70,20 @@ def staged_into(folder: Location) -> Iterator[str]:
 
 
 def save_whole_model(model: PreTrainedModel, tensors: dict[str, LazyTensor], folder: Location, writes: bool) -> None:
-    shards = _in_shards(tensors)
-    names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
-    files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
-    for name, shard in files.items():
-        _save_tensors(shard, folder / name, writes)
+    # A tensor above the limit would be written ahead of its turn, and those who stream tensors rely on their order.
+    shard_bytes = max(_SHARD_BYTES, *(tensor.nbytes for tensor in tensors.values()))
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        _save_tensors({name: tensors[name] for name in names}, folder / file, writes)
     if not writes:
         return
-    if len(files) > 1:
-        index = {
-            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-            "weight_map": {name: file for file, shard in files.items() for name in shard},
-        }
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / "model.safetensors.index.json").write(to_json(index, indent=2))
     with staged_into(folder) as scratch:
         _save_config(model, scratch)
@@ -86,23 +91,9 @@ def save_whole_model(model: PreTrainedModel, tensors: dict[str, LazyTensor], fol
 
 def _save_config(model: PreTrainedModel, folder: str) -> None:
     model.config.architectures = [type(model).__name__]
-    if model.config.model_type == "hgrn_bit":
-        from orchestrator.models.hgrn_bit.shipping import save_code
-
+    if save_code := family_of(model.config).save_code:
         save_code(model.config, folder)
     model.config.save_pretrained(folder)
-
-
-def _in_shards(tensors: Mapping[str, LazyTensor]) -> list[dict[str, LazyTensor]]:
-    shards: list[dict[str, LazyTensor]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if not shards or tensor.nbytes > room:
-            shards.append({})
-            room = _SHARD_BYTES
-        shards[-1][name] = tensor
-        room -= tensor.nbytes
-    return shards
 
 
 def _save_tensors(tensors: Mapping[str, LazyTensor], file: Location, writes: bool) -> None:

@@ -21,8 +21,8 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
+from orchestrator.models.families.table import family_of
 from orchestrator.spec.errors import JobError
-from orchestrator.spec.plan import FUSED_MODELS
 
 
 def build_skeleton(
@@ -42,16 +42,14 @@ def build_skeleton(
             f"({str(error).splitlines()[0]}). Check model.config, or choose a model that {does}."
         ) from None
     model.tie_weights()
-    if config.model_type in FUSED_MODELS:
-        from orchestrator.models.mamba.mixers import replace_mixers
-
-        replace_mixers(model)
+    if replace_modules := family_of(config).replace_modules:
+        replace_modules(model)
     return model
 
 
 def config_has_separate_head(config: PreTrainedConfig) -> bool:
-    """transformers marks every T5 as tied; this flag is all that is left of the config file's own word."""
-    return getattr(config, "scale_decoder_outputs", None) is False
+    has_separate_head = family_of(config).has_separate_head
+    return has_separate_head is not None and has_separate_head(config)
 
 
 def untie_head(model: PreTrainedModel) -> None:

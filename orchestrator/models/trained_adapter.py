@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from orchestrator.models.adapters import name_in_peft_file
+from orchestrator.models.adapter_names import name_in_peft_file
 from orchestrator.models.heads import head_parameters, labels_in
 from orchestrator.models.weight_files import Reader, stored_tensors
 from orchestrator.spec.errors import JobError

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from orchestrator.models.kernels.table import Setting
+from orchestrator.models.kernel_api.kernel import Setting
 from orchestrator.planner.choose import first_choice
 from orchestrator.planner.machines import Machines
 from orchestrator.planner.problem import PlanningProblem

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from orchestrator.data.batches import hard_micro_batches
 from orchestrator.data.examples import Sizes
 from orchestrator.engine.generation import room_for_answers
-from orchestrator.models.kernels.table import Setting
+from orchestrator.models.kernel_api.kernel import Setting
 from orchestrator.planner import overhead
 from orchestrator.planner.allocator import cached_bytes
 from orchestrator.planner.sharding import sharding_of

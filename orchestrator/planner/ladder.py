@@ -15,7 +15,7 @@ from orchestrator.planner.speed import SATURATING_A_CPU, SATURATING_TOKENS
 from orchestrator.planner.traced_model import TracedModel
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
-from orchestrator.spec.plan import FUSED_MODELS, FixedSettings, Offload, Plan
+from orchestrator.spec.plan import FixedSettings, Offload, Plan
 from orchestrator.spec.validity import GATHERING_KEYS, Facts, why_invalid
 
 _RECOMPUTED_SHARES = (1.0, 0.5, 0.25, 0.75)
@@ -33,7 +33,7 @@ def valid_plans(
         longest_example(sizes),
         _drops_layers(traced_model.config),
         traced_model.layers > 0,
-        traced_model.config.model_type in FUSED_MODELS,
+        traced_model.has_optional_kernels,
         traced_model.why_not_packable(longest_row),
         _rescaling_from(traced_model.config, longest_row),
         has_separate_experts=traced_model.has_separate_experts,

@@ -2,18 +2,16 @@
 
 from transformers import PreTrainedConfig
 
+from orchestrator.models.families.table import family_of
 from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
 from orchestrator.spec.train import Precision
 
-# These were trained in bf16, and have activations beyond the range of fp16.
-_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma2", "gemma3", "gemma3_text")
-
 
 def settle_precision(job: Job, config: PreTrainedConfig, hardware: Hardware, emit: Listener) -> Precision:
     devices = [node.device for node in hardware.nodes]
-    overflows = config.model_type in _OVERFLOW_IN_FP16
+    overflows = family_of(config).overflows_in_fp16
     asked = job.train.precision
     if asked == "auto":
         if all(device.bf16 for device in devices):

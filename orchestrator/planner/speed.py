@@ -10,7 +10,7 @@ import numpy as np
 
 from orchestrator.data.batches import computed_tokens, padded_tokens, split_batch, step_batch
 from orchestrator.data.examples import Sizes
-from orchestrator.models.kernels.table import Setting
+from orchestrator.models.kernel_api.kernel import Setting
 from orchestrator.planner.forecast import Forecaster
 from orchestrator.planner.gpus import card_like
 from orchestrator.planner.traced_model import shape_of

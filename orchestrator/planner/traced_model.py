@@ -11,7 +11,8 @@ import torch
 from orchestrator.data.examples import SEQUENCES, Example, Sizes
 from orchestrator.models.config import load_config
 from orchestrator.models.experts import separate_experts
-from orchestrator.models.kernels.table import Kernel, Setting, install, preferred
+from orchestrator.models.kernel_api.kernel import Kernel, Setting
+from orchestrator.models.kernels.table import install, optional_kernels, preferred
 from orchestrator.models.loading import network_of, weightless_model
 from orchestrator.models.packing import has_own_attention, prepare_for_packing, why_not_packable
 from orchestrator.models.quantization import quantized_layers
@@ -86,6 +87,7 @@ class TracedModel:
         self._network, self._task = network_of(model, job), partial(objective_for, job, model.config)
         self._pinned_kernels, self._is_half = job.plan.kernels, job.train.precision != "fp32"
         self.has_own_attention = has_own_attention(model)
+        self.has_optional_kernels = bool(optional_kernels(self._network))
         self.why_not_packable = partial(why_not_packable, model)
         prepare_for_packing(model)
         self.config = load_config(job.model)
@@ -124,7 +126,7 @@ class TracedModel:
     def chosen_kernels(self, kernels: Kernels, setting: Setting) -> list[Kernel]:
         if self._pinned_kernels == "reference":
             return []
-        features = expected_features(kernels, self._is_half, insists_on_mamba_ssm=self._pinned_kernels == "fused")
+        features = expected_features(kernels, self._is_half, insists_on_optional=self._pinned_kernels == "fused")
         return preferred(self._network, setting, features)
 
     def _arrange(self, kernels: Kernels, setting: Setting, training: bool) -> None:

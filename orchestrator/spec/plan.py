@@ -11,8 +11,6 @@ Stage = Annotated[int, Field(ge=0, le=3)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Kernels = Literal["auto", "fused", "reference"]
 
-FUSED_MODELS = ("mamba", "mamba2")
-
 
 class FixedSettings(Section):
     """The job's `plan`. A key that is given is kept; the others are chosen."""

@@ -13,15 +13,16 @@ from torch.nn import functional
 
 import orchestrator
 from orchestrator.engine.inference import frozen_train_step
+from orchestrator.models.families.mamba.kernels import MAMBA_SSM, is_mamba_mixer
+from orchestrator.models.families.mamba.mixers import Mixer
+from orchestrator.models.kernel_api.features import FLASH, LIGER, TRITON
+from orchestrator.models.kernel_api.kernel import Kernel
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
 from orchestrator.models.kernels import flash, table
-from orchestrator.models.kernels.features import FLASH, LIGER, MAMBA_SSM, TRITON, features_of
 from orchestrator.models.kernels.head import EachScore, SummedScore, cross_entropy_
 from orchestrator.models.kernels.lora import fused_lora
-from orchestrator.models.kernels.mamba import is_mamba_mixer
-from orchestrator.models.kernels.self_check import Comparison, Probe
-from orchestrator.models.kernels.table import KERNELS, Kernel
+from orchestrator.models.kernels.table import KERNELS, features_of
 from orchestrator.models.loading import ModelLoader
-from orchestrator.models.mamba.mixers import Mixer
 from orchestrator.spec.events import Notice
 from tests.support.ranks import assign, checkpoint_of, on_ranks, train_all, train_here
 from tests.support.reference import reference_curve

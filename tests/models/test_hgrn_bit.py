@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import orchestrator
 from orchestrator import DataError, JobError
-from orchestrator.models.hgrn_bit import bit_layers
+from orchestrator.models.families.hgrn_bit import bit_layers
 from orchestrator.models.loading import ModelLoader, weightless_model
 from orchestrator.spec.events import ignore
 from orchestrator.tasks.next_token import DecoderOnly

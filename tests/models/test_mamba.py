@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 import orchestrator
 from orchestrator import JobError
+from orchestrator.models.families.mamba import scans
+from orchestrator.models.families.mamba.mixers import replace_mixers
 from orchestrator.models.loading import ModelLoader
-from orchestrator.models.mamba import scans
-from orchestrator.models.mamba.mixers import replace_mixers
 from orchestrator.spec.events import Notice, ignore
 from tests.support.fused import fused_modules, train_with_fused
 from tests.support.ranks import assign, on_ranks, train_here

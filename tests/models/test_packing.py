@@ -6,8 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from orchestrator import JobError
 from orchestrator.models import packing
+from orchestrator.models.families.mamba.mixers import replace_mixers
 from orchestrator.models.kernels.table import Setting, install, preferred
-from orchestrator.models.mamba.mixers import replace_mixers
 from orchestrator.models.network import Network
 from orchestrator.planner.traced_model import RowShape
 from orchestrator.tasks.next_token import DecoderOnly, PackedDecoder
@@ -27,7 +27,7 @@ def loss_and_gradients(network, task, batches):
     return loss, *torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
 
 
-@pytest.mark.parametrize("family", packing.PACKABLE + packing.RESTARTING)
+@pytest.mark.parametrize("family", (*packing.PACKABLE, "mamba", "hgrn_bit"))
 def test_packed_with_our_kernels_equals_one_at_a_time_without(family):
     network = network_of(family)
     examples = [

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.models.recurrence import carry_
+from orchestrator.models.families.recurrence import carry_
 
 
 @given(st.integers(1, 90), st.booleans(), st.sampled_from([3, 2**13]))

@@ -6,8 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from orchestrator import JobError
 from orchestrator.models import packing
+from orchestrator.models.families.mamba.mixers import Mixer, replace_mixers
 from orchestrator.models.heads import make_classifier
-from orchestrator.models.mamba.mixers import Mixer, replace_mixers
 from orchestrator.models.network import Network
 from orchestrator.models.verifying import verify
 from tests.support.tiny import CONFIGS, auto_class

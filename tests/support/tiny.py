@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from orchestrator.models.hgrn_bit.shipping import register
+from orchestrator.models.families.hgrn_bit.family import register
 
 register()
 

@@ -163,9 +163,8 @@ def kernels(library: str) -> str:
     """Makes the self-check of every kernel in the table whose first need is this library."""
     import torch
 
-    from orchestrator.models.kernels.features import FEATURES, features_of
-    from orchestrator.models.kernels.self_check import Probe
-    from orchestrator.models.kernels.table import KERNELS
+    from orchestrator.models.kernel_api.self_check import Probe
+    from orchestrator.models.kernels.table import FEATURES, KERNELS, features_of
 
     device = _device()
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -31,15 +31,15 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
     if to.is_file() or any(not fnmatch(child.name, PARTIAL_FILES) for child in to.children()):
         raise JobError(f"{to} holds other files. Export to a new or empty folder.")
     remove_partial_files(to)  # of an export that was killed
-    from orchestrator.models.adapters import layers_that_plain_peft_misses
+    from orchestrator.models.adapters import why_plain_peft_fails
     from orchestrator.models.merging import merged_tensors, unmerged
     from orchestrator.models.saving import save_model, save_whole_model
     from orchestrator.tasks.companions import save_companions
     from orchestrator.tasks.encoders import tokenizer_for
 
     loader, is_whole, notes = trained.loader(emit), merge or not job.adapter, []
-    if not is_whole and (missed := layers_that_plain_peft_misses(loader.model)):
-        raise JobError(f"plain PEFT cannot apply an adapter on Mamba's {' or '.join(missed)}. Add --merge.")
+    if not is_whole and (reason := why_plain_peft_fails(loader.model)):
+        raise JobError(f"plain {reason}. Add --merge.")
     if job.model.quantization == "nf4":
         notes.append(MERGED_INTO_NF4.format(precision=job.train.precision) if merge else APART_FROM_NF4)
         emit(Notice(message=notes[0]))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.commands.trained.weights import Trained
+from orchestrator.models.families.table import family_of
 from orchestrator.spec.job import Job
 from orchestrator.spec.yaml_text import dump
 from orchestrator.storage.run_folder import Evaluation
@@ -56,7 +57,7 @@ def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool)
     architecture = type(model).__name__
     kinds = {"ForSequenceClassification": "SequenceClassification", "ForConditionalGeneration": "Seq2SeqLM"}
     auto = "AutoModelFor" + next((kind for end, kind in kinds.items() if architecture.endswith(end)), "CausalLM")
-    has_own_code = job.model.trust_remote_code or architecture.startswith("HGRNBit")
+    has_own_code = job.model.trust_remote_code or family_of(model.config).save_code is not None
     trust = ", trust_remote_code=True" if has_own_code else ""
     lines = ["import transformers", "", f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{trust})"]
     if is_whole:
@@ -86,7 +87,7 @@ def _quantization_code(model: "PreTrainedModel", dtype: str) -> str:
     """Quantizes the layers that the run did, and no others."""
     from torch import nn
 
-    from orchestrator.models.adapters import is_adapter_weight
+    from orchestrator.models.adapter_names import is_adapter_weight
 
     linear = (name for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
     kept = sorted({name.removesuffix(".base_layer") for name in linear if not is_adapter_weight(name)})

@@ -7,14 +7,10 @@ import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 
-from orchestrator.models.kernels.self_check import Comparison, Probe
+from orchestrator.models.families.table import RMS_NORMS
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
 
 Tensor = torch.Tensor
-
-_RMS_NORMS = {
-    "T5LayerNorm",
-    *(f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "SmolLM3", "Granite", "Phi3")),
-}
 
 
 def is_of_transformers(module: nn.Module, names: set[str]) -> bool:
@@ -23,7 +19,7 @@ def is_of_transformers(module: nn.Module, names: set[str]) -> bool:
 
 
 def is_rms_norm(module: nn.Module) -> bool:
-    return is_of_transformers(module, _RMS_NORMS)
+    return is_of_transformers(module, RMS_NORMS)
 
 
 def rms_norm(norm: Any, inputs: Tensor) -> Tensor:

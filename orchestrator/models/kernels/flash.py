@@ -9,8 +9,9 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from orchestrator.models.kernels.self_check import Comparison, Probe
-from orchestrator.models.packing import Packed, attend_one_by_one
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
+from orchestrator.models.packed import Packed
+from orchestrator.models.packing import attend_one_by_one
 
 Tensor = torch.Tensor
 

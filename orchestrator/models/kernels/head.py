@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.models.kernels.self_check import Comparison, Probe
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
 from orchestrator.models.scorer import TokenScorer
 
 Tensor = torch.Tensor
@@ -48,13 +48,11 @@ def _scores(
 
 
 def compare_scores(forward: Callable[..., Tensor], probe: Probe) -> Comparison:
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import LlamaConfig, LlamaForCausalLM
 
     vocabulary = 31 * probe.width + 1
-    config = AutoConfig.for_model(
-        "llama", hidden_size=probe.width, num_attention_heads=1, num_hidden_layers=0, vocab_size=vocabulary
-    )
-    scorer = probe.filled(lambda: TokenScorer(AutoModelForCausalLM.from_config(config)))
+    config = LlamaConfig(hidden_size=probe.width, num_attention_heads=1, num_hidden_layers=0, vocab_size=vocabulary)
+    scorer = probe.filled(lambda: TokenScorer(LlamaForCausalLM(config)))
     scorer.requires_grad_(False)
     targets = torch.arange(probe.tokens, device=probe.device) * 7 % vocabulary
     hidden = probe.randoms((probe.tokens, probe.width))

@@ -8,15 +8,13 @@ import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from orchestrator.models.families.table import ROTARY_ATTENTIONS, SWIGLU_MLPS
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
+from orchestrator.models.kernel_api.shape_rules import keeping
 from orchestrator.models.kernels.elementwise import is_of_transformers
-from orchestrator.models.kernels.self_check import Comparison, Probe
-from orchestrator.models.kernels.shape_rules import keeping
 
 Tensor = torch.Tensor
 
-_LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite")
-_GATED_MLPS = {f"{family}MLP" for family in (*_LIKE_LLAMA, "SmolLM3")}
-_ROTARY_ATTENTIONS = {f"{family}Attention" for family in _LIKE_LLAMA}
 _HEAD_WIDTH = 64
 
 
@@ -33,7 +31,7 @@ def rms_norm_shapes(norm: Any, inputs: Tensor) -> Tensor:
 
 
 def is_swiglu(module: Any) -> bool:
-    return is_of_transformers(module, _GATED_MLPS) and module.config.hidden_act in ("silu", "swish")
+    return is_of_transformers(module, SWIGLU_MLPS) and module.config.hidden_act in ("silu", "swish")
 
 
 def swiglu(mlp: Any, inputs: Tensor) -> Tensor:
@@ -55,7 +53,7 @@ def compare_swiglu(probe: Probe) -> Comparison:
 
 def is_rotary_attention(module: Any) -> bool:
     """Each family has an eager attention of its own, which is not in transformers' table."""
-    return is_of_transformers(module, _ROTARY_ATTENTIONS) and module.config._attn_implementation != "eager"
+    return is_of_transformers(module, ROTARY_ATTENTIONS) and module.config._attn_implementation != "eager"
 
 
 def _attention(

@@ -8,8 +8,8 @@ from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from orchestrator.models.adapters import NAME
-from orchestrator.models.kernels.self_check import Comparison, Probe
+from orchestrator.models.adapter_names import NAME
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
 from orchestrator.models.quantization import NF4Linear
 
 Tensor = torch.Tensor

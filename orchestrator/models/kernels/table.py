@@ -1,69 +1,29 @@
-"""Every kernel: what it replaces, where it applies, its self-check, and what the planner traces for it."""
+"""The table of all kernels, and putting them into a network."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from orchestrator.models.kernels import elementwise, flash, head, hgrn_bit, liger, lora, mamba
-from orchestrator.models.kernels.features import FLASH, LIGER, MAMBA_SSM, TRITON, Feature
-from orchestrator.models.kernels.self_check import TOLERANCE, Comparison, Probe
+from orchestrator.models.families.table import FAMILIES
+from orchestrator.models.kernel_api.features import FLASH, LIGER, TRITON, Feature
+from orchestrator.models.kernel_api.kernel import Kernel, Setting, uncompiled
+from orchestrator.models.kernels import elementwise, flash, head, liger, lora
 from orchestrator.models.network import Network
 from orchestrator.models.packing import has_attention_dropout, has_own_attention
-from orchestrator.spec.errors import first_words
-from orchestrator.spec.plan import Plan
-
-
-class Setting(NamedTuple):
-    """What of a plan changes the code that runs: which kernels apply, and so what the planner traces."""
-
-    stage_3: bool = False
-    packing: bool = False
-    compiled: bool = False
-
-    @classmethod
-    def of(cls, plan: Plan) -> "Setting":
-        return cls(plan.zero == 3, plan.packing, plan.compile)
-
-
-def _anywhere(_setting: Setting) -> bool:
-    return True
-
-
-def _uncompiled(setting: Setting) -> bool:
-    """The compiler fuses by itself, and would take each layer with a replaced module for another."""
-    return not setting.compiled
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    suits: Callable[[Any], bool]
-    """Says whether it can serve a module. Of kernels with the same `suits`, the first that works is used."""
-    function: Callable[..., Any]
-    """Takes the place of the module's `method`, and gets the module first."""
-    compare: Callable[[Probe], Comparison]
-    needs: tuple[Feature, ...] = ()
-    applies: Callable[[Setting], bool] = _anywhere
-    method: str = "forward"
-    shape_rule: Callable[..., Any] | None = None
-    """Is traced in place of `function`. PyTorch code and our own Triton kernels need none."""
-
-    def fault(self, probe: Probe) -> str | None:
-        """The self-check. Gives what is wrong, or None if its outputs and gradients are the reference's."""
-        try:
-            error = self.compare(probe).error()
-        except Exception as failure:  # a build for another torch or CUDA fails in any way
-            return f"is broken ({first_words(failure)})"
-        return None if error <= TOLERANCE[probe.dtype] else f"gives wrong results (off by {error:.0%} in a self-check)"
 
 
 def _has_packed_attention(module: nn.Module) -> bool:
     if not isinstance(module, Network):
         return False
     return has_own_attention(module.model) and not has_attention_dropout(module.model.config)
+
+
+def _kernels_of_families() -> list[Kernel]:
+    """Related families share kernels, which are listed once."""
+    kernels = [kernel for family in FAMILIES if family.kernels for kernel in family.kernels()]
+    return list(dict.fromkeys(kernels))
 
 
 KERNELS = (
@@ -80,7 +40,7 @@ KERNELS = (
         liger.rms_norm,
         partial(elementwise.compare_rms_norm, liger.rms_norm),
         needs=(LIGER, TRITON),
-        applies=_uncompiled,
+        applies=uncompiled,
         shape_rule=liger.rms_norm_shapes,
     ),
     Kernel(
@@ -88,7 +48,7 @@ KERNELS = (
         elementwise.is_rms_norm,
         elementwise.rms_norm,
         partial(elementwise.compare_rms_norm, elementwise.rms_norm),
-        applies=_uncompiled,
+        applies=uncompiled,
     ),
     Kernel(
         "Liger's SwiGLU",
@@ -96,7 +56,7 @@ KERNELS = (
         liger.swiglu,
         liger.compare_swiglu,
         needs=(LIGER, TRITON),
-        applies=_uncompiled,
+        applies=uncompiled,
         shape_rule=liger.swiglu_shapes,
     ),
     Kernel(
@@ -105,12 +65,10 @@ KERNELS = (
         liger.rotary_attention,
         liger.compare_rotary_attention,
         needs=(LIGER, TRITON),
-        applies=_uncompiled,
+        applies=uncompiled,
         shape_rule=liger.rotary_attention_shapes,
     ),
-    Kernel(
-        "fused GELU", elementwise.is_tanh_gelu, elementwise.tanh_gelu, elementwise.compare_gelu, applies=_uncompiled
-    ),
+    Kernel("fused GELU", elementwise.is_tanh_gelu, elementwise.tanh_gelu, elementwise.compare_gelu, applies=uncompiled),
     Kernel(
         "variable-length flash attention",
         _has_packed_attention,
@@ -121,42 +79,7 @@ KERNELS = (
         method="attend",
         shape_rule=flash.attention_shapes,
     ),
-    Kernel(
-        "mamba-ssm's scan",
-        mamba.is_mamba_mixer,
-        mamba.ssm_scan,
-        partial(mamba.compare_scan, mamba.ssm_scan),
-        needs=(MAMBA_SSM,),
-        applies=lambda setting: not setting.packing,  # it cannot start anew within a row
-        method="scan",
-        shape_rule=mamba.ssm_scan_shapes,
-    ),
-    Kernel(
-        "Triton selective scan",
-        mamba.is_mamba_mixer,
-        mamba.triton_scan,
-        partial(mamba.compare_scan, mamba.triton_scan, packed=True),
-        needs=(TRITON,),
-        method="scan",
-    ),
-    Kernel(
-        "mamba-ssm's Mamba-2 scan",
-        mamba.is_mamba2_mixer,
-        mamba.ssm_dual_scan,
-        mamba.compare_dual_scan,
-        needs=(MAMBA_SSM,),
-        method="scan",
-        shape_rule=mamba.ssm_dual_scan_shapes,
-    ),
-    Kernel("Triton gated scan", hgrn_bit.is_scan, hgrn_bit.triton_scan, hgrn_bit.compare_scan, needs=(TRITON,)),
-    Kernel(
-        "Triton BitLinear",
-        hgrn_bit.is_bit_layer,
-        hgrn_bit.triton_bit_layer,
-        hgrn_bit.compare_bit_layers,
-        needs=(TRITON,),
-        applies=_uncompiled,
-    ),
+    *_kernels_of_families(),
     Kernel(
         "Triton cross-entropy",
         head.is_plain_scorer,
@@ -166,6 +89,19 @@ KERNELS = (
     ),
     Kernel("fused loss", head.is_plain_scorer, head.fused_scores, partial(head.compare_scores, head.fused_scores)),
 )
+
+
+FEATURES = {feature.name: feature for kernel in KERNELS for feature in kernel.needs}
+
+
+def features_of(device: torch.device, dtype: torch.dtype) -> list[Feature]:
+    return [feature for feature in FEATURES.values() if feature.is_present(device, dtype)]
+
+
+def optional_kernels(network: Network) -> list[Kernel]:
+    """Gives the kernels that `plan.kernels: fused` would insist on in this network."""
+    modules = list(network.modules())
+    return [kernel for kernel in KERNELS if kernel.is_optional and any(map(kernel.suits, modules))]
 
 
 def candidates(network: Network, setting: Setting, features: Iterable[Feature]) -> list[list[Kernel]]:

@@ -8,8 +8,9 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from orchestrator.models.kernels.features import FLASH, LIGER, MAMBA_SSM, TRITON, Feature
+from orchestrator.models.kernel_api.features import FLASH, LIGER, TRITON, Feature
 from orchestrator.models.kernels.flash import WIDEST_FLASH_HEAD
+from orchestrator.models.kernels.table import FEATURES
 from orchestrator.spec.hardware import Device
 
 aten = torch.ops.aten
@@ -28,7 +29,7 @@ def kernels_of(device: Device) -> Kernels:
     return "triton" if device.fp16 and "P100" not in device.name else "efficient"  # Pascal's one card with fast fp16
 
 
-def expected_features(kernels: Kernels, is_half: bool, insists_on_mamba_ssm: bool) -> list[Feature]:
+def expected_features(kernels: Kernels, is_half: bool, insists_on_optional: bool) -> list[Feature]:
     """What the workers will find, given that they have the libraries that this machine has."""
     if kernels == "cpu":
         return []
@@ -39,8 +40,9 @@ def expected_features(kernels: Kernels, is_half: bool, insists_on_mamba_ssm: boo
         features.append(LIGER)
     if kernels == "flash" and is_half:
         features.append(FLASH)
-    if insists_on_mamba_ssm or find_spec("mamba_ssm"):
-        features.append(MAMBA_SSM)
+    for feature in FEATURES.values():
+        if feature.optional_package and (insists_on_optional or find_spec(feature.optional_package)):
+            features.append(feature)
     return features
 
 

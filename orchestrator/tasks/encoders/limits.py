@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from orchestrator.data.rows import Place, RowError
 from orchestrator.data.tally import Tally
+from orchestrator.models.families.table import family_of
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
@@ -21,7 +22,6 @@ BLOCK_LENGTH = 512
 
 _ANY_LENGTH = 2**31 - 1
 _LARGER_EMBEDDING = "Use the model's own tokenizer, or model.init: random without a vocab_size in model.config."
-_POSITIONS_START_AT_2 = ("roberta", "camembert", "mpnet", "longformer")
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,11 @@ class Limits:
     def of(cls, config: "PreTrainedConfig") -> "Limits":
         text = config.get_text_config(decoder=True) if hasattr(config, "text_config") else config
         positions = getattr(text, "max_position_embeddings", None)
-        if positions and text.model_type.endswith(_POSITIONS_START_AT_2):
-            positions -= 2
+        family = family_of(text)
+        if positions:
+            positions -= family.first_position
         is_relative = any(getattr(text, key, None) for key in ("rope_parameters", "rope_theta", "alibi"))
-        is_relative |= text.model_type == "hgrn_bit"  # it has no positions at all
+        is_relative |= not family.has_positions
         return cls(getattr(text, "vocab_size", None), *((None, positions) if is_relative else (positions, None)))
 
     def require_room_for(self, tokenizer: "PreTrainedTokenizerBase") -> None:

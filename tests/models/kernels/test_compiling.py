@@ -9,9 +9,9 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from orchestrator.models.kernels import triton_ops
-from orchestrator.models.kernels.features import TRITON
-from orchestrator.models.kernels.self_check import Probe
+from orchestrator import models
+from orchestrator.models.kernel_api.features import TRITON
+from orchestrator.models.kernel_api.self_check import Probe
 from orchestrator.models.kernels.table import KERNELS
 
 TARGETS = {
@@ -25,7 +25,8 @@ SHARED_MEMORY_OF_ALL = 48 * 1024
 
 
 def all_kernels():
-    names = (f"{triton_ops.__name__}.{module.name}" for module in pkgutil.iter_modules(triton_ops.__path__))
+    modules = pkgutil.walk_packages(models.__path__, f"{models.__name__}.")
+    names = [module.name for module in modules if ".triton_" in module.name]
     members = (item for name in names for item in vars(importlib.import_module(name)).items())
     return {it for name, it in members if isinstance(it, JITFunction) and not name.startswith("_")}
 

@@ -11,8 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.runtime.interpreter import GridExecutor
 
-from orchestrator.models.kernels.features import LIGER, TRITON
-from orchestrator.models.kernels.self_check import Probe
+from orchestrator.models.kernel_api.features import LIGER, TRITON
+from orchestrator.models.kernel_api.self_check import Probe
 from orchestrator.models.kernels.table import KERNELS, Setting, install, preferred
 from orchestrator.models.network import Network
 from orchestrator.models.packing import prepare_for_packing

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from orchestrator.models.hgrn_bit import bit_layers
-from orchestrator.models.kernels.features import TRITON
-from orchestrator.models.kernels.self_check import Comparison, Probe
+from orchestrator.models.families.hgrn_bit import bit_layers
+from orchestrator.models.families.hgrn_bit.triton_ops import bit_linear, gated_scan
+from orchestrator.models.families.mamba.triton_ops import selective_scan
+from orchestrator.models.kernel_api.features import TRITON
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
 from orchestrator.models.kernels.table import KERNELS
-from orchestrator.models.kernels.triton_ops import bit_linear, cross_entropy, gated_scan, selective_scan
+from orchestrator.models.kernels.triton_ops import cross_entropy
 from tests.support.interpreter import interpreted
 
 CPU = torch.device("cpu")

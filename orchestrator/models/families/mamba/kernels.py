@@ -2,20 +2,31 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 
-from orchestrator.models.kernels.self_check import Comparison, Probe
-from orchestrator.models.kernels.shape_rules import keeping
-from orchestrator.models.mamba.scans import dual_scan, selective_scan
+from orchestrator.models.families.mamba.scans import dual_scan, selective_scan
+from orchestrator.models.kernel_api.features import TRITON, Feature
+from orchestrator.models.kernel_api.kernel import Kernel
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
+from orchestrator.models.kernel_api.shape_rules import keeping
+from orchestrator.spec.kernels import INSTALL_FUSED
 
 Tensor = torch.Tensor
 
 _STATES = 16
 _DUAL_CHUNK_TOKENS = 256
 _SSM_CHUNK_TOKENS = 2048
+
+
+def _has_mamba_ssm(_device: torch.device, _dtype: torch.dtype) -> bool:
+    return find_spec("mamba_ssm") is not None
+
+
+MAMBA_SSM = Feature("mamba-ssm", _has_mamba_ssm, "Mamba uses our own scans", INSTALL_FUSED, "mamba_ssm")
 
 
 def is_mamba_mixer(module: nn.Module) -> bool:
@@ -27,7 +38,7 @@ def is_mamba2_mixer(module: nn.Module) -> bool:
 
 
 def triton_scan(_mixer: Any, *operands: Tensor, continues: Tensor | None = None) -> Tensor:
-    from orchestrator.models.kernels.triton_ops.selective_scan import selective_scan
+    from orchestrator.models.families.mamba.triton_ops.selective_scan import selective_scan
 
     x, dt, a, b, c = operands
     return selective_scan(x, dt, a, b, c, continues)
@@ -79,3 +90,34 @@ def compare_dual_scan(probe: Probe) -> Comparison:
         lambda *operands: dual_scan(*operands)[0],
         [x, dt.float().sigmoid() / 8, -a.float().exp(), b, c],
     )
+
+
+KERNELS = (
+    Kernel(
+        "mamba-ssm's scan",
+        is_mamba_mixer,
+        ssm_scan,
+        partial(compare_scan, ssm_scan),
+        needs=(MAMBA_SSM,),
+        applies=lambda setting: not setting.packing,  # it cannot start anew within a row
+        method="scan",
+        shape_rule=ssm_scan_shapes,
+    ),
+    Kernel(
+        "Triton selective scan",
+        is_mamba_mixer,
+        triton_scan,
+        partial(compare_scan, triton_scan, packed=True),
+        needs=(TRITON,),
+        method="scan",
+    ),
+    Kernel(
+        "mamba-ssm's Mamba-2 scan",
+        is_mamba2_mixer,
+        ssm_dual_scan,
+        compare_dual_scan,
+        needs=(MAMBA_SSM,),
+        method="scan",
+        shape_rule=ssm_dual_scan_shapes,
+    ),
+)

@@ -7,19 +7,21 @@ from typing import NamedTuple
 
 import torch
 
-from orchestrator.models.packing import has_flash_attention
-from orchestrator.spec.kernels import INSTALL_FUSED, TRITON_REMEDY
+from orchestrator.spec.kernels import TRITON_REMEDY
 
 _OLDEST_FOR_TRITON = (7, 0)  # CUDA's compute capability
 _AMD_WITHOUT_TRITON = ("gfx8", "gfx900", "gfx906")
 
 
 class Feature(NamedTuple):
+    name: str
     is_present: Callable[[torch.device, torch.dtype], bool]
     lack: str
     """Says why a kernel is not used where this is absent."""
     remedy: str = ""
-    """For a kernel that needs it, and fails."""
+    """Says what to do when a kernel that needs it fails its self-check."""
+    optional_package: str = ""
+    """The package to import, if it is no dependency of ours and users install it themselves."""
 
 
 def _has_triton(device: torch.device, _dtype: torch.dtype) -> bool:
@@ -36,16 +38,14 @@ def _has_liger(device: torch.device, _dtype: torch.dtype) -> bool:
     return device.type == "cuda" and find_spec("liger_kernel") is not None
 
 
-def _has_mamba_ssm(_device: torch.device, _dtype: torch.dtype) -> bool:
-    return find_spec("mamba_ssm") is not None
+def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-TRITON = Feature(_has_triton, "it needs a GPU from Volta on; the same is computed in plain PyTorch", TRITON_REMEDY)
-LIGER = Feature(_has_liger, "it needs a GPU; the same is computed in plain PyTorch")
-FLASH = Feature(has_flash_attention, "it needs a GPU from Ampere on; packed examples are attended one by one")
-MAMBA_SSM = Feature(_has_mamba_ssm, "Mamba uses our own scans", INSTALL_FUSED)
-FEATURES = {"Triton": TRITON, "Liger": LIGER, "flash attention": FLASH, "mamba-ssm": MAMBA_SSM}
-
-
-def features_of(device: torch.device, dtype: torch.dtype) -> list[Feature]:
-    return [feature for feature in FEATURES.values() if feature.is_present(device, dtype)]
+TRITON = Feature(
+    "Triton", _has_triton, "it needs a GPU from Volta on; the same is computed in plain PyTorch", TRITON_REMEDY
+)
+LIGER = Feature("Liger", _has_liger, "it needs a GPU; the same is computed in plain PyTorch")
+FLASH = Feature(
+    "flash attention", has_flash_attention, "it needs a GPU from Ampere on; packed examples are attended one by one"
+)

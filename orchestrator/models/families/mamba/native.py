@@ -1,14 +1,14 @@
 """The configs of the `state-spaces` checkpoints, in transformers' terms."""
 
 import math
-from typing import Any
-
-from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, PreTrainedConfig
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.spec.errors import JobError
 
-TOKENIZER = "EleutherAI/gpt-neox-20b"
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+TOKENIZER_ADVICE = "for those of state-spaces, model.tokenizer: EleutherAI/gpt-neox-20b"
 
 _SHARED_KEYS = {
     "d_state": "state_size",
@@ -33,23 +33,26 @@ def is_native(stored: dict[str, Any]) -> bool:
     return "model_type" not in stored and {"d_model", "n_layer", "vocab_size"} <= stored.keys()
 
 
-def translated(stored: dict[str, Any], path: str) -> PreTrainedConfig:
+def translate(stored: dict[str, Any], path: str) -> "PreTrainedConfig":
+    from huggingface_hub.errors import StrictDataclassError
+
     try:
-        return _translated(stored, path)
+        return _translate(stored, path)
     except (TypeError, AttributeError, ArithmeticError, StrictDataclassError) as error:
         reason = str(error).splitlines()[-1].strip()
         raise JobError(f"model.path: {path}/config.json is no valid config of Mamba ({reason}). Mend it.") from None
 
 
-def _translated(stored: dict[str, Any], path: str) -> PreTrainedConfig:
+def _translate(stored: dict[str, Any], path: str) -> "PreTrainedConfig":
+    from transformers import AutoConfig
+
     mixer = stored.get("ssm_cfg") or {}
     kind = mixer.get("layer", "Mamba1")
     keys = _KEYS.get(kind, {})
-    lacking = [
-        *(key for key in ("d_intermediate", "attn_layer_idx") if stored.get(key)),
-        *["rms_norm: false"] * (not stored.get("rms_norm", True)),
-        *(f"ssm_cfg.{key}" for key in mixer if not keys or key not in (*keys, *_ABOUT_SPEED)),
-    ]
+    lacking = [key for key in ("d_intermediate", "attn_layer_idx") if stored.get(key)]
+    if not stored.get("rms_norm", True):
+        lacking.append("rms_norm: false")
+    lacking += [f"ssm_cfg.{key}" for key in mixer if not keys or key not in (*keys, *_ABOUT_SPEED)]
     if lacking:
         raise JobError(f"model.path: {path} has {lacking[0]}, which transformers' Mamba lacks. Use a plain Mamba.")
     multiple = stored.get("pad_vocab_size_multiple", 8)

@@ -12,8 +12,8 @@ from transformers import Cache, PreTrainedModel
 from transformers.models.mamba.modeling_mamba import MambaMixer
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
-from orchestrator.models.mamba.scans import dual_scan, selective_scan
-from orchestrator.models.packing import Packed
+from orchestrator.models.families.mamba.scans import dual_scan, selective_scan
+from orchestrator.models.packed import Packed
 
 Tensor = torch.Tensor
 

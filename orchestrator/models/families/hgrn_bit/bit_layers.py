@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.models.recurrence import carry_, chunks, time_first
+from orchestrator.models.families.recurrence import carry_, chunks, time_first
 
 BIT_NORM_EPS = 1e-6  # whatever the config says
 SMALLEST_SCALE = 1e-5

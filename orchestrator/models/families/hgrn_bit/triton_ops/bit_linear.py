@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from orchestrator.models.hgrn_bit.bit_layers import SMALLEST_SCALE
+from orchestrator.models.families.hgrn_bit.bit_layers import SMALLEST_SCALE
 
 Tensor = torch.Tensor
 

@@ -11,8 +11,8 @@ from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from orchestrator.models.hgrn_bit.bit_layers import BitLinear, GatedScan, RMSNorm
-from orchestrator.models.hgrn_bit.configuration_hgrn_bit import HGRNBitConfig
+from orchestrator.models.families.hgrn_bit.bit_layers import BitLinear, GatedScan, RMSNorm
+from orchestrator.models.families.hgrn_bit.configuration_hgrn_bit import HGRNBitConfig
 
 Tensor = torch.Tensor
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.models.recurrence import carry_, chunks, time_first
+from orchestrator.models.families.recurrence import carry_, chunks, time_first
 
 _MOST_TOKENS, _FEWEST_TOKENS = 256, 8
 _STATES_IN_A_CHUNK = 2**25

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.models.hgrn_bit.bit_layers import BitLinear, GatedScan, RMSNorm
-from orchestrator.models.kernels.self_check import Comparison, Probe
+from orchestrator.models.families.hgrn_bit.bit_layers import BitLinear, GatedScan, RMSNorm
+from orchestrator.models.kernel_api.features import TRITON
+from orchestrator.models.kernel_api.kernel import Kernel, uncompiled
+from orchestrator.models.kernel_api.self_check import Comparison, Probe
 
 Tensor = torch.Tensor
 
@@ -19,7 +21,7 @@ def is_scan(module: nn.Module) -> bool:
 def triton_scan(
     scan: GatedScan, gates: Tensor, inputs: Tensor, state: Tensor | None = None, continues: Tensor | None = None
 ) -> Tensor:
-    from orchestrator.models.kernels.triton_ops.gated_scan import gated_scan
+    from orchestrator.models.families.hgrn_bit.triton_ops.gated_scan import gated_scan
 
     if state is not None:  # generation goes on from a cache, a token at a time
         return GatedScan.forward(scan, gates, inputs, state, continues)
@@ -40,7 +42,7 @@ def is_bit_layer(module: nn.Module) -> bool:
 
 def triton_bit_layer(layer: Any, inputs: Tensor, quantize: bool = False) -> Any:
     """A BitLinear still calls its norm as a module, so that ZeRO-3 gathers that weight."""
-    from orchestrator.models.kernels.triton_ops import bit_linear
+    from orchestrator.models.families.hgrn_bit.triton_ops import bit_linear
 
     if isinstance(layer, BitLinear):
         return bit_linear.TernaryProduct.apply(*layer.norm(inputs, quantize=True), layer.weight)
@@ -64,3 +66,16 @@ def compare_bit_layers(probe: Probe) -> Comparison:
         return outputs
 
     return Comparison(with_kernels, layers, probe.randoms((1, probe.tokens, probe.width)), list(layers.parameters()))
+
+
+KERNELS = (
+    Kernel("Triton gated scan", is_scan, triton_scan, compare_scan, needs=(TRITON,)),
+    Kernel(
+        "Triton BitLinear",
+        is_bit_layer,
+        triton_bit_layer,
+        compare_bit_layers,
+        needs=(TRITON,),
+        applies=uncompiled,
+    ),
+)

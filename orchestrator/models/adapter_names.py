@@ -1,0 +1,16 @@
+"""A parameter's name in an adapted model, in the same model without its adapter, and in PEFT's file."""
+
+NAME = "default"
+"""What PEFT calls the model's one adapter."""
+
+
+def name_in_peft_file(name: str) -> str:
+    return "base_model.model." + name.replace(f".{NAME}", "").replace("magnitude_vector.weight", "magnitude_vector")
+
+
+def is_adapter_weight(name: str) -> bool:
+    return NAME in name.split(".")
+
+
+def name_without_adapter(name: str) -> str:
+    return name.replace(".base_layer.", ".")

@@ -1,0 +1,1 @@
+"""What particular models need beyond transformers. A family has one `Family` record, which `table` lists."""

@@ -1,4 +1,0 @@
-"""HGRN-Bit, the MatMul-free language model (Zhu et al., 2024), as a transformers model.
-
-All files but `shipping` are saved with each such model, so they import only torch, transformers and `recurrence`.
-"""
