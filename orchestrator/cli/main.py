@@ -6,50 +6,56 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
-from types import ModuleType
 from typing import NoReturn
 
-from orchestrator.cli import (
-    check,
-    completion,
-    doctor,
-    eval,
-    export,
-    init,
-    plan,
-    predict,
-    report,
-    run,
-    schema,
-    status,
-    stop,
-    submit,
-    sweep,
-    tune,
-)
-from orchestrator.cli.shared import Outcome
+from orchestrator.cli import preparing, results, training
+from orchestrator.cli.command import Command, Outcome
 from orchestrator.spec.errors import JobError, OrchestratorError, StoppedError
 from orchestrator.spec.json_text import to_json
 from orchestrator.spec.secrets import Secrets
 
-# Each has `add_arguments(parser)` and `execute(arguments) -> Outcome`; its docstring is its help.
-COMMANDS: dict[str, ModuleType] = {
-    "init": init,
-    "check": check,
-    "plan": plan,
-    "run": run,
-    "tune": tune,
-    "sweep": sweep,
-    "eval": eval,
-    "predict": predict,
-    "export": export,
-    "submit": submit,
-    "status": status,
-    "stop": stop,
-    "report": report,
-    "doctor": doctor,
-    "schema": schema,
-    "completion": completion,
+_PATH_ARGUMENTS = ("job", "run", "runs", "model", "data", "to", "from_run", "space")
+
+
+class CompletionCommand(Command):
+    """Print a script that completes commands and flags in your shell."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "shell", choices=["bash", "zsh", "tcsh"], help='as in: eval "$(orchestrator completion bash)"'
+        )
+
+    def execute(self, arguments: argparse.Namespace) -> Outcome:
+        import shtab
+
+        root, subparsers = parsers()
+        for subparser in subparsers.values():
+            for action in subparser._actions:
+                if action.dest in _PATH_ARGUMENTS:
+                    action.complete = shtab.FILE  # type: ignore[attr-defined]
+        script = shtab.complete(root, arguments.shell)
+        if not arguments.json:
+            print(script)
+        return Outcome({"script": script})
+
+
+COMMANDS: dict[str, Command] = {
+    "init": preparing.InitCommand(),
+    "check": preparing.CheckCommand(),
+    "plan": preparing.PlanCommand(),
+    "run": training.RunCommand(),
+    "tune": training.TuneCommand(),
+    "sweep": training.SweepCommand(),
+    "eval": results.EvalCommand(),
+    "predict": results.PredictCommand(),
+    "export": results.ExportCommand(),
+    "submit": training.SubmitCommand(),
+    "status": training.StatusCommand(),
+    "stop": training.StopCommand(),
+    "report": results.ReportCommand(),
+    "doctor": preparing.DoctorCommand(),
+    "schema": preparing.SchemaCommand(),
+    "completion": CompletionCommand(),
 }
 
 
@@ -80,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
-    """That of the whole command line, and those of its commands."""
+    """Returns the parser of the whole command line, and that of each command by name."""
     parser = _Parser(prog="orchestrator", description="Fine-tune language models from one job file.")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
@@ -90,14 +96,14 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     return parser, subparsers.choices
 
 
-def _parse(words: list[str]) -> tuple[ModuleType, argparse.Namespace]:
-    parser, commands = parsers()
+def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
+    parser, subparsers = parsers()
     name = parser.parse_known_args(words)[0].command
     # Parsed again by the command itself, which lets overrides stand on either side of flags.
-    return COMMANDS[name], commands[name].parse_intermixed_args(words[1:])
+    return COMMANDS[name], subparsers[name].parse_intermixed_args(words[1:])
 
 
 def _failed(error: OrchestratorError) -> Outcome:
-    message = Secrets().hidden_in(str(error))  # one about the command line itself has passed through no verb
+    message = Secrets().hidden_in(str(error))  # an error in the arguments has not been redacted by any verb
     print(f"{error.headline}: {message}", file=sys.stderr)
     return Outcome({"error": {"kind": error.kind, "message": message}}, error.exit_status)

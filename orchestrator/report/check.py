@@ -8,7 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.data.rows import printable
+from orchestrator.data.rows import printable, printable_lines
 from orchestrator.spec.findings import Findings, SetFindings, ShownExample
 
 _BAR_CELLS = 40
@@ -34,11 +34,14 @@ def _parts(findings: Findings, ascii_only: bool) -> Iterator[RenderableType]:
     )
     if findings.labels:
         counts = [f"{printable(label)} {rows:,}" for label, rows in findings.labels.items()]
-        shown = counts[:_MOST_LABELS] + ["..."] * (len(counts) > _MOST_LABELS)
+        shown = counts[:_MOST_LABELS]
+        if len(counts) > _MOST_LABELS:
+            shown.append("...")
         yield Text(f"Rows of {len(counts):,} labels: {', '.join(shown)}")
-    is_cut = findings.histogram[-1].longest > findings.max_length
-    limit = f", before cutting at {findings.max_length:,}" if is_cut else ""
-    yield Text(f"\nTokens in an example{limit}", style="bold")
+    heading = "\nTokens in an example"
+    if findings.histogram[-1].longest > findings.max_length:
+        heading += f", before cutting at {findings.max_length:,}"
+    yield Text(heading, style="bold")
     yield _histogram(findings, "#" if ascii_only else "█")
     marks = ("[[", "]]") if ascii_only else ("⟦", "⟧")
     if findings.shown_examples:
@@ -46,8 +49,10 @@ def _parts(findings: Findings, ascii_only: bool) -> Iterator[RenderableType]:
     for example in findings.shown_examples:
         yield _example(example, marks)
     for notice in findings.notices:
-        label = ("Warning: ", "bold yellow") if notice.warning else ("Note: ", "bold")
-        yield Text.assemble(label, printable(notice.message))
+        if notice.warning:
+            yield Text.assemble(("Warning: ", "bold yellow"), printable(notice.message))
+        else:
+            yield Text.assemble(("Note: ", "bold"), printable(notice.message))
 
 
 def _counts(findings: Findings) -> Table:
@@ -59,9 +64,8 @@ def _counts(findings: Findings) -> Table:
         sets += [(f"  from {source.name}", source) for source in findings.sources]
     for name, found in [*sets, *findings.evals.items()]:
         figures = (found.examples, found.tokens, found.trained_tokens, found.truncated, found.dropped)
-        table.add_row(
-            Text(printable(name)), f"{found.rows:,}" if found.rows else "", *(f"{figure:,}" for figure in figures)
-        )
+        rows = f"{found.rows:,}" if found.rows else ""
+        table.add_row(Text(printable(name)), rows, *(f"{figure:,}" for figure in figures))
     return table
 
 
@@ -72,8 +76,9 @@ def _histogram(findings: Findings, cell: str) -> Table:
     tallest = max(bar.examples for bar in findings.histogram)
     for bar in findings.histogram:
         cells = math.ceil(_BAR_CELLS * bar.examples / tallest)
-        is_over = bar.shortest > findings.max_length
-        drawn = Text(cell * cells + (" over" if is_over and cells else ""), style="yellow" if is_over else "cyan")
+        drawn = Text(cell * cells, style="cyan")
+        if cells and bar.shortest > findings.max_length:
+            drawn = Text(cell * cells + " over", style="yellow")
         table.add_row(f"{bar.shortest:,}-{bar.longest:,}", f"{bar.examples:,}", drawn)
     return table
 
@@ -81,13 +86,16 @@ def _histogram(findings: Findings, cell: str) -> Table:
 def _example(example: ShownExample, marks: tuple[str, str]) -> Text:
     text = Text.assemble((example.place + "\n", "underline"))
     for segment in example.segments:
-        words = "\n".join(map(printable, _shortened(segment.text).split("\n")))
-        text.append(marks[0] + words + marks[1] if segment.trained else words, "green" if segment.trained else "dim")
+        words = printable_lines(_shortened(segment.text))
+        if segment.trained:
+            text.append(marks[0] + words + marks[1], "green")
+        else:
+            text.append(words, "dim")
     return text.append("\n")
 
 
 def _shortened(text: str) -> str:
-    """Keeps both ends, where the mask's edges are."""
+    """Keeps both ends of a long text, since that is where the loss mask begins and ends."""
     if len(text) <= _MOST_CHARACTERS_OF_SEGMENT:
         return text
     half = _MOST_CHARACTERS_OF_SEGMENT // 2

@@ -10,6 +10,7 @@ def describe_diagnosis(diagnosis: Diagnosis) -> str:
         lines.append(node)
         for finding in findings:
             lines.append(f"  {finding.state:7} {finding.subject:18} {finding.detail}")
-            lines += [f"{'':29}{finding.remedy}"] * bool(finding.remedy)
+            if finding.remedy:
+                lines.append(f"{'':29}{finding.remedy}")
     verdict = "Nothing is wrong." if diagnosis.healthy else "Mend what is broken, and run this again."
     return printable_lines("\n".join([*lines, "", verdict]))

@@ -1,4 +1,4 @@
-"""What follows every run: its trackers while it trains, and `report.html` when it ends, however that is."""
+"""Attaches the trackers to a run while it trains, and writes `report.html` however it ends."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +16,7 @@ from orchestrator.storage.sweep import Sweep
 
 @contextmanager
 def following(job: Job, emit: Listener) -> Iterator[list[Listener]]:
+    """Yields a listener for each of the job's trackers."""
     folder = RunFolder(job.output.path)
     feeds = [Feed(spec, job, folder, emit) for spec in job.output.trackers]
     try:

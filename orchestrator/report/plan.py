@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
@@ -11,13 +12,26 @@ from orchestrator.spec.answer import Answer, Memory
 from orchestrator.spec.units import format_bytes, format_seconds
 
 _BAR_CELLS = 60
-# Each part has a fill of its own, so that the bar can be read without colour.
+
+
+class _Look(NamedTuple):
+    """Each part of the memory has a fill of its own, so that the bar can be read without colour."""
+
+    block: str
+    letter: str
+    colour: str
+
+    def draw(self, cells: int, ascii_only: bool) -> Text:
+        fill = self.letter if ascii_only else self.block
+        return Text.assemble((fill * cells, self.colour))
+
+
 _LOOKS = {
-    "weights": ("█", "W", "blue"),
-    "gradients": ("▓", "G", "magenta"),
-    "optimizer": ("▒", "O", "yellow"),
-    "activations": ("▚", "A", "green"),
-    "overhead": ("░", "+", "bright_black"),
+    "weights": _Look("█", "W", "blue"),
+    "gradients": _Look("▓", "G", "magenta"),
+    "optimizer": _Look("▒", "O", "yellow"),
+    "activations": _Look("▚", "A", "green"),
+    "overhead": _Look("░", "+", "bright_black"),
 }
 
 
@@ -29,30 +43,37 @@ def show_answer(answer: Answer, console: Console) -> None:
 
 
 def _lines(answer: Answer, ascii_only: bool) -> Iterator[Text]:
-    memory, plan = answer.memory, answer.plan
+    memory = answer.memory
     yield Text.assemble(_verdict(answer), printable(f" on {answer.hardware}, in {answer.precision}."))
     yield Text(printable(f"{answer.reason[0].upper()}{answer.reason[1:]}.") + "\n")
-    yield _row("Plan" if answer.fits else "Nearest", plan.describe())
+    yield _row("Plan" if answer.fits else "Nearest", answer.plan.describe())
     yield _row("Kernels", ", ".join(answer.kernels) or "none")
     yield _row("Model", f"{answer.parameters:,} parameters, of which {answer.trainable_parameters:,} train")
     device = f"{format_bytes(memory.device_bytes)} of {format_bytes(memory.device_limit_bytes)}"
     yield _row("Device", f"{device}; the margin is {format_bytes(memory.margin_bytes)} more")
     yield _row("", _bar(memory, ascii_only))
     for part, size in memory.parts.items():
-        fill = _LOOKS[part][ascii_only], _LOOKS[part][2]
+        fill = _LOOKS[part].draw(1, ascii_only)
         yield _row("", Text.assemble(fill, f" {part:<12}{format_bytes(size):>10}"))
     yield _row("Tensors", ", ".join(f"{phase} {format_bytes(size)}" for phase, size in memory.phases.items()))
     yield _row("Host RAM", f"{format_bytes(memory.host_bytes)} of {format_bytes(memory.host_limit_bytes)} on a node")
     yield _row("Checkpoint", format_bytes(answer.checkpoint_bytes))
-    yield _row("Time", _time(answer)) if answer.fits else _advice(answer)
-    for number, note in enumerate(answer.notes):
-        yield Text.assemble("" if number else "\n", ("Note: ", "bold"), printable(note))
+    if answer.fits:
+        yield _row("Time", _time(answer))
+    else:
+        yield _advice(answer)
+    if answer.notes:
+        yield Text()
+    for note in answer.notes:
+        yield Text.assemble(("Note: ", "bold"), printable(note))
 
 
 def _verdict(answer: Answer) -> tuple[str, str]:
     if answer.tight:
         return "A tight fit", "bold yellow"
-    return ("Fits", "bold green") if answer.fits else ("Does not fit", "bold red")
+    if answer.fits:
+        return "Fits", "bold green"
+    return "Does not fit", "bold red"
 
 
 def _row(label: str, content: str | Text) -> Text:
@@ -60,19 +81,20 @@ def _row(label: str, content: str | Text) -> Text:
 
 
 def _bar(memory: Memory, ascii_only: bool) -> Text:
-    """As wide as the device, or as the need if that is larger; then a stroke marks the device's end."""
+    """Draws the parts of the memory to scale, with a stroke where the device's memory ends."""
     scale = _BAR_CELLS / max(memory.device_bytes, memory.device_limit_bytes)
     edges = [round(scale * size) for size in accumulate(memory.parts.values(), initial=0)]
     bar = Text()
     for part, (start, end) in zip(memory.parts, pairwise(edges), strict=True):
-        bar.append(_LOOKS[part][ascii_only] * (end - start), _LOOKS[part][2])
+        bar.append(_LOOKS[part].draw(end - start, ascii_only))
     bar.append(("." if ascii_only else "·") * (_BAR_CELLS - edges[-1]), "dim")
     limit = round(scale * memory.device_limit_bytes)
     return bar[:limit] + Text("|", "bold") + bar[limit:]
 
 
 def _time(answer: Answer) -> str:
-    step = f"{float(f'{answer.estimated_step_seconds:.2g}'):g} s a step"
+    rounded = float(f"{answer.estimated_step_seconds:.2g}")  # formatted again, so that 120 is not shown as 1.2e+02
+    step = f"{rounded:g} s a step"
     if answer.estimated_seconds is None:
         return f"estimate: about {step}; the number of steps depends on the data"
     return f"estimate: about {format_seconds(answer.estimated_seconds)} for {answer.steps:,} steps ({step})"

@@ -4,34 +4,38 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestrator.data.rows import printable, printable_lines
+from orchestrator.report.tables import format_table
 
 _MOST_CLASSES = 20
 _MOST_CLASSES_IN_A_MATRIX = 8
-_MOST_MIX_UPS = 5
+_MOST_CONFUSIONS = 5
 
 
-def figure(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4f}"
+def format_score(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.4f}"
 
 
 def scores_in(evaluation: Mapping[str, Any]) -> dict[str, float | None]:
-    """Those besides the loss."""
-    return {name: it for name, it in evaluation.items() if isinstance(it, float | None) and name != "loss"}
+    """Returns the scores of an evaluation, other than its loss."""
+    return {name: value for name, value in evaluation.items() if isinstance(value, float | None) and name != "loss"}
 
 
 def describe_scores(evaluation: Mapping[str, Any]) -> str:
-    return "".join(f", {name} {figure(value)}" for name, value in scores_in(evaluation).items())
+    return "".join(f", {name} {format_score(value)}" for name, value in scores_in(evaluation).items())
 
 
 def describe_overlap(evaluation: Mapping[str, Any]) -> str | None:
     """Says how many of its examples were trained on, and what the others score."""
-    if not (overlap := evaluation.get("overlap")):
+    overlap = evaluation.get("overlap")
+    if not overlap:
         return None
-    if not (scores := overlap["scores_without"]):
+    if not overlap["scores_without"]:
         return "All evaluation examples are also trained on, so these scores say nothing about new data."
     counts = f"{overlap['trained_on']:,} of the {overlap['examples']:,}"
-    figures = ", ".join(f"{name} {figure(value)}" for name, value in scores.items())
-    return f"{counts} evaluation examples are also trained on. Without them: {figures}"
+    scores = ", ".join(f"{name} {format_score(value)}" for name, value in overlap["scores_without"].items())
+    return f"{counts} evaluation examples are also trained on. Without them: {scores}"
 
 
 def before_and_after(summary: Mapping[str, Any]) -> dict[str, str]:
@@ -39,49 +43,73 @@ def before_and_after(summary: Mapping[str, Any]) -> dict[str, str]:
     evaluations = [each for each in (summary["eval_before"], summary["eval"]) if each and "earlier_data" not in each]
     if not evaluations:
         return {}
-    overlap, shown = evaluations[-1].get("overlap"), {}
+    overlap = evaluations[-1].get("overlap")
+    shown = {}
     for name in ("loss", *scores_in(evaluations[-1])):
-        shown[name] = " → ".join(figure(each[name]) for each in evaluations if name in each)
+        shown[name] = " → ".join(format_score(each[name]) for each in evaluations if name in each)
         if overlap and name in overlap["scores_without"]:
-            shown[name] += f" ({figure(overlap['scores_without'][name])} without the rows that are trained on)"
+            shown[name] += f" ({format_score(overlap['scores_without'][name])} without the rows that are trained on)"
         elif overlap and not overlap["scores_without"]:
             shown[name] += " (on rows that are all trained on)"
     return shown
 
 
 def describe_evaluation(evaluation: Mapping[str, Any]) -> str:
-    lines = [f"At step {evaluation['step']}: loss {figure(evaluation['loss'])}{describe_scores(evaluation)}"]
-    for name, loss in evaluation["sets"].items() if len(evaluation["sets"]) > 1 else ():
-        lines.append(f"  {name}: loss {figure(loss)}{describe_scores(evaluation.get('set_scores', {}).get(name, {}))}")
-    if overlap := describe_overlap(evaluation):
+    lines = [f"At step {evaluation['step']}: loss {format_score(evaluation['loss'])}{describe_scores(evaluation)}"]
+    if len(evaluation["sets"]) > 1:
+        for name, loss in evaluation["sets"].items():
+            scores = evaluation.get("set_scores", {}).get(name, {})
+            lines.append(f"  {name}: loss {format_score(loss)}{describe_scores(scores)}")
+    overlap = describe_overlap(evaluation)
+    if overlap:
         lines.append(overlap)
     return printable_lines("\n".join([*lines, *class_lines(evaluation)]))
 
 
 def class_lines(evaluation: Mapping[str, Any]) -> Iterator[str]:
-    """Of many classes, the weakest and the most frequent mix-ups."""
-    if not (classes := evaluation.get("classes")):
+    """Yields each class's scores, with the confusion matrix or, if that is too large, its largest errors."""
+    classes = evaluation.get("classes")
+    if not classes:
         return
-    names, confusion = list(classes), evaluation["confusion"]
+    names = list(classes)
     if len(names) > _MOST_CLASSES:
         yield f"\nThe {_MOST_CLASSES} weakest of {len(names)} classes:"
         names = sorted(names, key=lambda name: classes[name]["f1"])[:_MOST_CLASSES]
-    has_matrix, width = len(classes) <= _MOST_CLASSES_IN_A_MATRIX, max(len(printable(name)) for name in names)
-    columns = {name: max(6, len(printable(name))) for name in names} if has_matrix else {}
-    heading = "".join(f"  {printable(name):>{cells}}" for name, cells in columns.items())
-    yield f"\n{'':{width}}  precision  recall     F1    rows" + (f"  | taken for{heading}" if has_matrix else "")
+    has_matrix = len(classes) <= _MOST_CLASSES_IN_A_MATRIX
+    header = ["", "precision", "recall", "F1", "rows"]
+    if has_matrix:
+        header += ["| predicted as", *names]
+    rows = []
     for name in names:
-        counts = "".join(f"  {confusion.get(name, {}).get(other, 0):>{cells},}" for other, cells in columns.items())
-        figures = "{precision:9.3f}  {recall:6.3f}  {f1:5.3f}  {rows:6,}".format(**classes[name])
-        yield f"{printable(name):{width}}  {figures}" + (f"  |{'':10}{counts}" if has_matrix else "")
-    mix_ups = [(n, right, other) for right, row in confusion.items() for other, n in row.items() if other != right]
-    for count, right, other in () if has_matrix else sorted(mix_ups, reverse=True)[:_MOST_MIX_UPS]:
-        yield f"{count:,} × {printable(right)} taken for {printable(other)}"
+        scores = classes[name]
+        row = [name, *(f"{scores[key]:.3f}" for key in ("precision", "recall", "f1")), f"{scores['rows']:,}"]
+        if has_matrix:
+            predicted = evaluation["confusion"].get(name, {})
+            row += ["", *(f"{predicted.get(other, 0):,}" for other in names)]
+        rows.append(row)
+    yield "\n" + format_table(header, rows, align="right")
+    if not has_matrix:
+        yield from _commonest_confusions(evaluation["confusion"])
+
+
+def _commonest_confusions(confusion: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
+    errors = [
+        (count, label, predicted)
+        for label, row in confusion.items()
+        for predicted, count in row.items()
+        if predicted != label
+    ]
+    for count, label, predicted in sorted(errors, reverse=True)[:_MOST_CONFUSIONS]:
+        yield f"{count:,} × {printable(label)} predicted as {printable(predicted)}"
 
 
 def describe_predictions(rows: list[dict[str, Any]]) -> str:
-    def line(row: dict[str, Any]) -> str:
-        chance = row.get(f"probability_{row['prediction']}" if "choice" not in row else f"probability_{row['choice']}")
-        return row["prediction"] if chance is None else f"{row['prediction']} ({chance:.1%})"
+    return printable_lines("\n".join(map(_prediction_line, rows)))
 
-    return printable_lines("\n".join(map(line, rows)))
+
+def _prediction_line(row: dict[str, Any]) -> str:
+    # The probabilities of choices are named by index, and those of labels by label.
+    probability = row.get(f"probability_{row.get('choice', row['prediction'])}")
+    if probability is None:
+        return row["prediction"]
+    return f"{row['prediction']} ({probability:.1%})"

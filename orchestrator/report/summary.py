@@ -20,15 +20,20 @@ _LAST_LINES = 8
 
 
 def describe_run(run: Run, *, watched: bool = False) -> str:
-    """Whoever has `watched` it is shown the samples; anyone else, the recoveries that they missed."""
+    """Describes a run. One that was `watched` to its end gets its samples, and any other its recoveries."""
     summary = run.summary
-    recoveries = (describe_recovery(Recovered(**recovery)) for recovery in summary["recoveries"])
-    lines = [*_sample_lines(summary), *_figure_lines(summary)] if watched else [*_figure_lines(summary), *recoveries]
+    if watched:
+        lines = [*_sample_lines(summary), *_result_lines(summary)]
+    else:
+        lines = list(_result_lines(summary))
+        lines += [describe_recovery(Recovered(**recovery)) for recovery in summary["recoveries"]]
     lines += _finding_lines(summary, watched)
     if summary["status"] == "finished":
-        lines += [*class_lines(summary["eval"] or {})] * watched
+        if watched:
+            lines += class_lines(summary["eval"] or {})
         lines.append(f"Model: {run.model_path}")
-        if (page := Location(run.path) / REPORT_FILE).is_file():
+        page = Location(run.path) / REPORT_FILE
+        if page.is_file():
             lines.append(f"Report: {page}")
         best = summary["best_step"]
         if best != (summary["model_step"] or summary["steps"]) and best in run.checkpoints:
@@ -42,7 +47,8 @@ def describe_run(run: Run, *, watched: bool = False) -> str:
 def describe_submission(submission: Submission) -> str:
     summary = submission.summary
     lines = [f"{summary['status'].capitalize()}: {submission.id}", f"Run folder: {submission.path}"]
-    lines += [f"Cause: {summary['error']}"] * bool(summary["error"])
+    if summary["error"]:
+        lines.append(f"Cause: {summary['error']}")
     lines += [f"  | {line}" for line in submission.log.splitlines()[-_LAST_LINES:]]
     return printable_lines("\n".join(lines))
 
@@ -68,14 +74,19 @@ def _sample_lines(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _shortened(text: str) -> str:
+    if len(text) <= _MOST_CHARACTERS:
+        return text
     half = _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+    return f"{text[:half]} … {text[-half:]}"
 
 
-def _figure_lines(summary: dict[str, Any]) -> Iterator[str]:
-    skipped = f" ({summary['skipped_steps']} skipped)" if summary["skipped_steps"] else ""
-    early = ", stopped early" * summary["stopped_early"]
-    yield f"{summary['status'].capitalize()}: {summary['steps']} of {summary['total_steps']} steps{skipped}{early}"
+def _result_lines(summary: dict[str, Any]) -> Iterator[str]:
+    progress = f"{summary['status'].capitalize()}: {summary['steps']} of {summary['total_steps']} steps"
+    if summary["skipped_steps"]:
+        progress += f" ({summary['skipped_steps']} skipped)"
+    if summary["stopped_early"]:
+        progress += ", stopped early"
+    yield progress
     if summary["status"] == "failed":
         yield f"Cause: {summary['error']}"
     if summary["model_step"] not in (None, summary["steps"]):
@@ -85,7 +96,7 @@ def _figure_lines(summary: dict[str, Any]) -> Iterator[str]:
     if summary["tokens_per_second"]:
         yield f"Speed: {summary['tokens_per_second']:,.0f} tokens/s"
     if summary["peak_memory_bytes"]:
-        predicted = summary["predicted_memory_bytes"]
-        yield f"Peak memory: {format_bytes(summary['peak_memory_bytes'])}" + (
-            f" (predicted {format_bytes(predicted)})" if predicted else ""
-        )
+        memory = f"Peak memory: {format_bytes(summary['peak_memory_bytes'])}"
+        if summary["predicted_memory_bytes"]:
+            memory += f" (predicted {format_bytes(summary['predicted_memory_bytes'])})"
+        yield memory

@@ -19,7 +19,7 @@ _PLAIN_LINE_SECONDS = 10
 
 
 class Display:
-    """A listener."""
+    """A listener that shows a run's events on standard error."""
 
     def __init__(self, stream: TextIO | None = None) -> None:
         self._console = Console(file=stream or sys.stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -35,7 +35,8 @@ class Display:
         )
         self._line = self._live.add_task("", total=None)
         self._recent: deque[events.Stepped] = deque(maxlen=20)
-        self._title, self._printed_at = "", 0.0
+        self._title = ""
+        self._printed_at = 0.0
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -49,11 +50,16 @@ class Display:
     def __call__(self, event: events.Event) -> None:
         match event:
             case events.Phase(title=title, done=done, total=total):
-                self._show(title, f"{title}: {(done or 0) / total:.0%}" if total else title, done, total)
+                line = title
+                if total:
+                    line += f": {(done or 0) / total:.0%}"
+                self._show(title, line, done, total)
             case events.Stepped():
                 self._show_step(event)
-            case events.Notice(message=message, warning=warning):
-                self._print(f"Warning: {message}" if warning else message, "yellow" if warning else None)
+            case events.Notice(message=message, warning=True):
+                self._print(f"Warning: {message}", "yellow")
+            case events.Notice(message=message):
+                self._print(message)
             case events.Planned():
                 self._recent.clear()
                 self._print(f"Plan: {event.plan.describe()}\n  {event.reason}")
@@ -110,13 +116,13 @@ def _evaluation_line(event: events.Evaluated) -> str:
         line += " (" + ", ".join(f"{name} {loss:.4f}" for name, loss in event.sets.items()) + ")"
     line += describe_scores(dict(event))
     overlap = describe_overlap(dict(event))
-    return f"{line}\n  {overlap}" if overlap else line
+    if overlap:
+        line += f"\n  {overlap}"
+    return line
 
 
 def describe_recovery(event: events.Recovered) -> str:
-    plan = (
-        "the same plan"
-        if event.new_plan == event.old_plan
-        else f"{event.new_plan.describe()} (was {event.old_plan.describe()})"
-    )
+    plan = "the same plan"
+    if event.new_plan != event.old_plan:
+        plan = f"{event.new_plan.describe()} (was {event.old_plan.describe()})"
     return f"Recovering after step {event.step}: {event.cause}. Steps lost: {event.steps_lost}. Going on with {plan}."

@@ -23,7 +23,9 @@ _MOST_SAMPLES = 50
 
 
 @dataclass(frozen=True)
-class Shown:
+class RunView:
+    """A snapshot of a run folder, with what the template and the charts read."""
+
     name: str
     status: str
     summary: dict[str, Any]
@@ -61,26 +63,27 @@ class Shown:
             yield "Model from step", f"{summary['model_step']:,}"
         for name, figures in before_and_after(summary).items():
             yield f"Evaluation {name}", figures
-        if speed := summary["tokens_per_second"]:
-            yield "Tokens/s", f"{speed:,.0f}"
+        if summary["tokens_per_second"]:
+            yield "Tokens/s", f"{summary['tokens_per_second']:,.0f}"
         for label, key in (("Peak memory", "peak_memory_bytes"), ("Predicted", "predicted_memory_bytes")):
             if summary[key]:
                 yield label, format_bytes(summary[key])
 
 
-def runs_in(subjects: Sequence[Run | Sweep]) -> tuple[list[Shown], list[str]]:
-    """With a sentence on each sweep. Of a large one, the best trials are shown."""
-    if len(subjects) > MOST_RUNS:
-        raise JobError(f"one page compares at most {MOST_RUNS} runs, and these are {len(subjects)}. Name fewer.")
+def runs_in(targets: Sequence[Run | Sweep]) -> tuple[list[RunView], list[str]]:
+    """Returns the runs to show, and a sentence on each sweep. A large sweep gives only its best trials."""
+    if len(targets) > MOST_RUNS:
+        raise JobError(f"one page compares at most {MOST_RUNS} runs, and these are {len(targets)}. Name fewer.")
     statuses: dict[str, str | None] = {}
     notes = []
-    for subject in subjects:
-        if isinstance(subject, Run):
-            statuses[subject.path] = None
+    for target in targets:
+        if isinstance(target, Run):
+            statuses[target.path] = None
         else:
-            trials, note = _trials_of(subject)
+            trials, note = _trials_of(target)
             statuses |= trials
             notes.append(note)
+    # Each run is named by its path, without the folders that all have in common.
     places = {path: str(RunFolder(path).location) for path in statuses}
     parents = zip(*(place.split("/")[:-1] for place in places.values()), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, parents)))
@@ -92,17 +95,24 @@ def _trials_of(sweep: Sweep) -> tuple[dict[str, str | None], str]:
     record = folder.record()
     assert record, "a Sweep has one"
     sign = -1 if record.higher_is_better else 1
-    ranked = sorted(record.trials, key=lambda it: (it.status != "finished", it.value is None, sign * (it.value or 0)))
+    ranked = sorted(
+        record.trials, key=lambda trial: (trial.status != "finished", trial.value is None, sign * (trial.value or 0))
+    )
     paths: dict[str, str | None] = {folder.trial_path(trial.number): trial.status for trial in ranked[:MOST_RUNS]}
     shown = {path: status for path, status in paths.items() if RunFolder(path).job_file.is_file()}
-    best = f" The best by {record.metric} is trial {record.best.number}." if record.best else ""
-    return shown, f"{len(shown)} of the {len(ranked)} trials of the sweep {folder.location.name} are shown.{best}"
+    note = f"{len(shown)} of the {len(ranked)} trials of the sweep {folder.location.name} are shown."
+    if record.best:
+        note += f" The best by {record.metric} is trial {record.best.number}."
+    return shown, note
 
 
-def _read(path: str, name: str, status: str | None) -> Shown:
-    run, folder = Run(path), RunFolder(path)
-    reason = json.loads(folder.plan_file.read()).get("reason", "") if folder.plan_file.is_file() else ""
+def _read(path: str, name: str, status: str | None) -> RunView:
+    run = Run(path)
+    folder = RunFolder(path)
+    reason = ""
+    if folder.plan_file.is_file():
+        reason = json.loads(folder.plan_file.read()).get("reason", "")
     summary = run.summary
     if summary["status"] == "running":  # a run writes its own page while it still holds its folder
         summary["status"] = folder.summary().status
-    return Shown(name, status or summary["status"], summary, run.metrics, folder.job_text(), reason)
+    return RunView(name, status or summary["status"], summary, run.metrics, folder.job_text(), reason)

@@ -22,20 +22,25 @@ _STEP_KEYS = ("loss", "grad_norm", "learning_rate", "tokens", "peak_memory_bytes
 _NOT_IN_A_NAME = re.compile(r"[^\w./ -]")
 
 
-class Known(Stored):
+class TrackerRunId(Stored):
+    """The id under which a tracker knows this run, kept so that a resumed run stays one run there."""
+
     id: str
 
 
 class Feed:
-    """A listener. Steps that are made again after a recovery are not sent again."""
+    """A listener that feeds one tracker. Steps that are repeated after a recovery are not sent twice."""
 
     def __init__(self, spec: TrackerSpec, job: Job, folder: RunFolder, emit: Listener) -> None:
-        self._spec, self._job, self._folder, self._emit = spec, job, folder, emit
+        self._spec = spec
+        self._job = job
+        self._folder = folder
+        self._emit = emit
         place = spec.model_dump_json(include={"log_dir", "tracking_uri", "experiment_name", "project", "entity"})
         self._file = folder.location / "trackers" / f"{spec.type}-{hashlib.sha256(place.encode()).hexdigest()[:8]}.json"
         self._earlier = folder.metrics()
         self._last_step = self._earlier[-1]["step"] if self._earlier else 0
-        self._queue: SimpleQueue[Point | str] = SimpleQueue()
+        self._queue: SimpleQueue[Point | str] = SimpleQueue()  # a string is the run's final status
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -44,7 +49,7 @@ class Feed:
             return
         if isinstance(event, Stepped) and event.step > self._last_step:
             self._last_step = event.step
-            self._queue.put(_of_step(dict(event)))
+            self._queue.put(_step_point(dict(event)))
         elif isinstance(event, Evaluated) and event.moment == "best":  # trackers take no step before their last
             self._queue.put((self._last_step, _finite("best", dict(event))))
         elif isinstance(event, Evaluated) and event.step >= self._last_step:
@@ -60,12 +65,16 @@ class Feed:
 
     def _run(self) -> None:
         try:
-            tracker, status, has_failed = self._opened(), None, False
+            tracker = self._open()
+            status = None
+            has_failed = False
             while status is None:
-                *points, last = [self._queue.get(), *(self._queue.get() for _ in range(self._queue.qsize()))]
-                status = last if isinstance(last, str) else None
+                waiting = [self._queue.get()]
+                waiting += [self._queue.get() for _ in range(self._queue.qsize())]
+                if isinstance(waiting[-1], str):
+                    status = waiting[-1]
                 try:
-                    tracker.log([point for point in (*points, last) if not isinstance(point, str)])
+                    tracker.log([point for point in waiting if not isinstance(point, str)])
                 except Exception as error:  # each library has errors of its own
                     if not has_failed:
                         self._warn(f"failed ({first_words(error)}), and misses steps while it does")
@@ -74,16 +83,15 @@ class Feed:
         except Exception as error:
             self._warn(f"failed ({first_words(error)}), and is left out")
 
-    def _opened(self) -> Tracker:
-        known = read_if_there(Known, self._file)
+    def _open(self) -> Tracker:
+        known = read_if_there(TrackerRunId, self._file)
         keys = flattened(self._job.model_dump(mode="json", exclude_none=True))
         settings = {_NOT_IN_A_NAME.sub("_", key): value for key, value in keys}
-        tracker = OPENERS[self._spec.type](
-            self._spec, TrackedRun(self._folder.location, settings, known.id if known else None)
-        )
+        run = TrackedRun(self._folder.location, settings, known.id if known else None)
+        tracker = OPENERS[self._spec.type](self._spec, run)
         if not known:
-            Known(id=tracker.id).write(self._file)
-            tracker.log(list(map(_of_step, self._earlier)))
+            TrackerRunId(id=tracker.id).write(self._file)
+            tracker.log(list(map(_step_point, self._earlier)))
         return tracker
 
     def _warn(self, what: str) -> None:
@@ -91,11 +99,11 @@ class Feed:
         self._emit(Notice(message=message, warning=True))
 
 
-def _of_step(line: Mapping[str, Any]) -> Point:
+def _step_point(line: Mapping[str, Any]) -> Point:
     numbers = {key: line[key] for key in _STEP_KEYS} | {"tokens_per_second": line["tokens"] / line["seconds"]}
     return line["step"], _finite("train", numbers)
 
 
 def _finite(prefix: str, values: Mapping[str, Any]) -> dict[str, float]:
-    numbers = ((name, it) for name, it in values.items() if isinstance(it, int | float) and math.isfinite(it))
-    return {f"{prefix}/{_NOT_IN_A_NAME.sub('_', name)}": float(value) for name, value in numbers}
+    numbers = {name: value for name, value in values.items() if isinstance(value, int | float) and math.isfinite(value)}
+    return {f"{prefix}/{_NOT_IN_A_NAME.sub('_', name)}": float(value) for name, value in numbers.items()}

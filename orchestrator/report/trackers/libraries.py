@@ -39,7 +39,7 @@ class TensorBoard:
 
         folder = Path(spec.log_dir, run.folder.name) if spec.log_dir else run.folder.local_path / "tensorboard"
         self.id = str(folder)
-        # Its own file names tell only seconds apart.
+        # The library's file names have whole seconds, so a quick restart would overwrite the last file.
         self._writer = SummaryWriter(self.id, flush_secs=5, filename_suffix=f".{time.time_ns()}")
 
     def log(self, points: list[Point]) -> None:
@@ -55,16 +55,17 @@ class MLflow:
     def __init__(self, spec: TrackerSpec, run: TrackedRun) -> None:
         from mlflow import MlflowClient, entities
 
-        self._client, self._entities = MlflowClient(spec.tracking_uri), entities
+        self._client = MlflowClient(spec.tracking_uri)
+        self._entities = entities
         if run.known_id:
             self.id = run.known_id
             self._client.update_run(self.id, status="RUNNING")
             return
-        known = self._client.get_experiment_by_name(name := spec.experiment_name or _PROJECT)
-        experiment = known.experiment_id if known else self._client.create_experiment(name)
-        self.id = self._client.create_run(
-            experiment, tags=spec.tags, run_name=spec.run_name or run.folder.name
-        ).info.run_id
+        name = spec.experiment_name or _PROJECT
+        existing = self._client.get_experiment_by_name(name)
+        experiment_id = existing.experiment_id if existing else self._client.create_experiment(name)
+        created = self._client.create_run(experiment_id, tags=spec.tags, run_name=spec.run_name or run.folder.name)
+        self.id = created.info.run_id
         for key, value in run.settings.items():
             self._client.log_param(self.id, key, str(value)[:_MLFLOW_LONGEST_VALUE])
 
@@ -82,12 +83,12 @@ class WeightsAndBiases:
         import wandb
 
         self.id = run.known_id or uuid.uuid4().hex[:12]
-        usual = {
+        defaults = {
             "project": os.environ.get("WANDB_PROJECT", _PROJECT),
             "name": run.folder.name,
             "dir": str(run.folder) if run.folder.is_local else None,
         }
-        options: dict[str, Any] = usual | spec.model_dump(exclude={"type"}, exclude_none=True)
+        options: dict[str, Any] = defaults | spec.model_dump(exclude={"type"}, exclude_none=True)
         settings = wandb.Settings(silent=True, console="off", disable_git=True)
         self._run = wandb.init(
             id=self.id, resume="allow", reinit="create_new", config=run.settings, settings=settings, **options

@@ -143,7 +143,7 @@ def test_the_commands_read_other_layouts_and_keep_formulas_as_text(run_of, tmp_p
     assert main(["eval", *words, "data.label=gold", "--json"]) == 0
     out, screen = capsys.readouterr()
     assert json.loads(out)["accuracy"] == sum(row["prediction"] == "short" for row in table) / len(table)
-    assert "precision" in screen and "taken for" in screen
+    assert "precision" in screen and "predicted as" in screen
 
 
 def test_a_chat_run_answers_bare_prompts_and_chats_and_its_export_stops(tiny_job, train, tmp_path):
