@@ -1,11 +1,12 @@
 # WRAP is put before every command that may start Ray, for instance to confine it to a network namespace.
 WRAP ?=
 PYTHON ?= python3
+# uv is several times faster, but reads none of pip's settings, and leaves each module to be compiled at its first import.
+INSTALLER ?= pip
 BIN := .venv/bin
 QUICKSTART_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TEST_MODELS := $(QUICKSTART_MODEL) google/flan-t5-small openai-community/gpt2 distilbert/distilgpt2
-DOWNLOAD := $(BIN)/python -c 'import sys, huggingface_hub as hub; [hub.snapshot_download(name, \
-	allow_patterns=["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"]) for name in sys.argv[1:]]'
+DOWNLOAD := $(BIN)/python tests/download.py
 SITE_OF_TORCH := import importlib.metadata as m; torch = m.distribution("torch"); \
 	assert tuple(map(int, torch.version.split(".")[:2])) >= (2, 10); print(torch.locate_file(""))
 
@@ -14,6 +15,7 @@ SITE_OF_TORCH := import importlib.metadata as m; torch = m.distribution("torch")
 install: .venv/installed
 
 # A torch that $(PYTHON) already has, as on Colab or in NVIDIA's images, suits that machine: it is kept.
+# With uv too, pip installs torch, as its settings may name a build for this machine.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	cp constraints.txt .venv/constraints.txt
@@ -21,7 +23,12 @@ install: .venv/installed
 		echo "$$site" > "$$($(BIN)/python -c 'import site; print(*site.getsitepackages()[:1])')/installed-torch.pth"; \
 		sed -i '/^torch==/d' .venv/constraints.txt; \
 	fi
+ifeq ($(INSTALLER),uv)
+	$(BIN)/pip install --quiet --constraint .venv/constraints.txt --no-compile --no-deps uv torch
+	$(BIN)/uv pip install --quiet --constraint .venv/constraints.txt --python $(BIN)/python --editable '.[dev]'
+else
 	$(BIN)/pip install --quiet --constraint .venv/constraints.txt --editable '.[dev]'
+endif
 	touch $@
 
 # The job has two workers, so a machine with a single GPU runs it with one.
@@ -34,7 +41,7 @@ test-models: install
 	$(DOWNLOAD) $(TEST_MODELS)
 
 test: test-models
-	$(WRAP) $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+	$(WRAP) $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations=40
 
 test-slow: test-models
 	$(DOWNLOAD) distilbert/distilbert-base-uncased
