@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -7,13 +8,38 @@ import pytest
 from hypothesis import settings
 
 from orchestrator import Job, Run
+from orchestrator.storage import lease
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other processes of a test
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the other cores have tests of their own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+# Their files take longest. Started last, one of them would leave the other cores idle.
+FIRST_FOLDERS = ("end_to_end", "engine")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports the libraries, whose objects the garbage collector would search again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name not in FIRST_FOLDERS)
 
 
 def pytest_runtest_setup(item):
@@ -22,6 +48,21 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
+    """Every run collects garbage. This spares it the libraries that earlier test files have imported meanwhile."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unrivalled_leases():
+    """A run in this process does not wait for a rival that claims its folder at the same moment."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lease, "_SETTLE_SECONDS", 0)
+        yield
 
 
 @pytest.fixture(scope="session")

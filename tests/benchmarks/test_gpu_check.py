@@ -19,6 +19,7 @@ def cases_of(tmp_path, *words, exit_status=0):
     return cases
 
 
+@pytest.mark.slow
 def test_a_case_that_fails_stops_no_other(tmp_path, monkeypatch):
     monkeypatch.setitem(gpu_check.PARTS, "workloads", ("unheard-of", "gpt2-chat-log"))
     failed, passed = cases_of(tmp_path, "--only", "workloads", exit_status=1).values()

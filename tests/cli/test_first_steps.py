@@ -86,6 +86,7 @@ def test_bash_completes_commands_flags_and_files(capsys, words, expected):
     assert subprocess.run(["bash", "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.split() == [expected]
 
 
+@pytest.mark.slow
 def test_doctor_exercises_libraries_and_outlives_one_that_crashes(tmp_path):
     """Both of these can be found, as a real broken build can."""
     (tmp_path / "mamba_ssm.py").write_text("import os; os.abort()")

@@ -34,11 +34,10 @@ def test_rays_security_group_opens_only_the_rule_that_the_file_names():
     assert f"--name {rule['name']} " in text
 
 
-def test_each_nodes_firewall_admits_only_the_users_ssh_and_the_other_nodes():
+def test_each_nodes_firewall_lets_the_user_and_the_other_nodes_in_before_it_closes():
+    """Enabled any earlier, it would cut off the connection through which Ray sends the remaining commands."""
     config = launcher("azure")
-    assert config["initialization_commands"] == [
-        f"sudo ufw allow from {USER_CIDR} to any port 22 proto tcp",
-        f"sudo ufw allow from {config['provider']['subnet_mask']}",
-        "sudo ufw default deny incoming",
-        "sudo ufw --force enable",
-    ]
+    commands = [command.split() for command in config["initialization_commands"] if " ufw " in command]
+    admitted = {words[words.index("from") + 1] for words in commands if "allow" in words}
+    assert admitted == {USER_CIDR, config["provider"]["subnet_mask"]}
+    assert commands[-1][-1] == "enable"

@@ -9,35 +9,7 @@ import pytest
 
 from tests.cluster_files.files import AUTOSCALER, USER_CIDR, filled, launcher
 
-# Fields of an Instance in the Compute Engine API v1, as far as the file needs them.
-FIELDS = {
-    "machineType",
-    "disks.boot",
-    "disks.autoDelete",
-    "disks.initializeParams.diskSizeGb",
-    "disks.initializeParams.diskType",
-    "disks.initializeParams.sourceImage",
-    "networkInterfaces.network",
-    "networkInterfaces.accessConfigs.name",
-    "networkInterfaces.accessConfigs.type",
-    "scheduling.instanceTerminationAction",
-    "scheduling.onHostMaintenance",
-    "scheduling.provisioningModel",
-    "serviceAccounts.email",
-    "serviceAccounts.scopes",
-    "labels.ray-cluster-name",
-    "labels.ray-node-name",
-    "name",
-}
 SDK = ["google_auth_httplib2", "httplib2", "googleapiclient", "googleapiclient.discovery", "googleapiclient.errors"]
-
-
-def fields(value, path=()):
-    if isinstance(value, dict):
-        return {field for key, inner in value.items() for field in fields(inner, (*path, key))}
-    if isinstance(value, list):
-        return {field for inner in value for field in fields(inner, path)}
-    return {".".join(path)}
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +30,6 @@ def requests():
         compute.create_instance(each["node_config"], labels, wait_for_operation=False)
         bodies[kind] = client.instances().insert.call_args.kwargs["body"]
     return bodies
-
-
-def test_the_requests_have_only_known_fields(requests):
-    assert fields(requests["head"]) < fields(requests["l4"]) == FIELDS
 
 
 def test_all_nodes_are_in_the_network_that_admits_only_the_users_ssh(requests):

@@ -8,6 +8,7 @@ from tests.support.cluster import local_cluster
 from tests.support.command import Running, curve
 
 
+@pytest.mark.slow
 def test_a_run_shrinks_with_a_lost_node_and_grows_when_it_returns(tiny_job, train):
     changes = {"train.steps": 24, "train.learning_rate": 1e-3, "data.eval": None}
     job = tiny_job({**changes, "plan.zero": 3, "resources.workers": {"min": 2, "max": 3}, "output.checkpoint_every": 2})

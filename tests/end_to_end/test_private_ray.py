@@ -17,20 +17,6 @@ from tests.support.silence import Recording, can_be_recorded
 SHARDED = {"resources.workers": 2, "plan.zero": 3}
 
 
-def test_a_private_ray_calls_nobody_writes_nothing_at_home_and_is_gone(tiny_job, train, tmp_path):
-    if not can_be_recorded():
-        pytest.skip("needs strace, and a network namespace with only loopback")
-    job, recording = tiny_job({**SHARDED, "plan.offload_optimizer": "cpu", "adapter": "lora"}), Recording(tmp_path)
-    with Running(job, **recording.options) as running:
-        summary = running.result()
-        assert not running.descendants()
-    recording.assert_silent()
-    assert (summary["plan"]["workers"], summary["plan"]["zero"]) == (2, 3)
-    assert "[worker 1]" in running.folder.log_file.read().decode() and "[worker" not in running.screen
-    expected = train(tiny_job({"adapter": "lora"}))
-    assert curve(running.folder.metrics()) == pytest.approx(curve(expected.metrics), rel=1e-4)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("adapter", [None, "lora"], ids=["full", "lora"])
 def test_a_run_is_interrupted_killed_and_stopped_and_finishes_on_other_plans(tiny_job, train, capsys, adapter):
@@ -85,20 +71,27 @@ def limit_at_its_lowest(worker):
     worker.resume()
 
 
-def test_memory_that_runs_out_in_mid_training_is_recovered_from(tiny_job, tiny_model, train):
+def test_a_private_ray_recovers_from_oom_calls_nobody_and_leaves_nothing(tiny_job, tiny_model, train, tmp_path):
     """One worker's limit is lowered from outside, to less than its logits need. Its peer sees a broken connection."""
     changes = {"model.path": str(tiny_model(vocab_size=150_000)), "train.steps": 14, "data.eval": None}
     # A worker that keeps all weights gathered also keeps its freed blocks, and would never ask for more memory.
     job = tiny_job({**changes, **SHARDED, "plan.keep_gathered": 0.0, "output.checkpoint_every": 2})
-    with Running(job) as running:
+    recording = Recording(tmp_path) if can_be_recorded() else None
+    with Running(job, **(recording.options if recording else {})) as running:
         running.wait_for_step(3)
         worker = workers_below(running.process)[-1]
         limit_at_its_lowest(worker)
         summary = running.result()
+        assert not running.descendants()
     (recovery,) = summary["recoveries"]
     assert "ran out of memory" in recovery["cause"] and running.screen.count("ran out of memory") == 1
-    assert recovery["step"] >= 3 and recovery["new_plan"] != recovery["old_plan"] and recovery["new_plan"]["zero"] == 3
+    assert recovery["step"] >= 3 and recovery["new_plan"] != recovery["old_plan"]
+    assert (summary["plan"]["workers"], summary["plan"]["zero"]) == (2, 3)
+    assert "[worker 1]" in running.folder.log_file.read().decode() and "[worker" not in running.screen
     assert curve(running.folder.metrics()) == pytest.approx(curve(train(tiny_job(changes)).metrics), rel=1e-4)
+    if recording is None:
+        pytest.skip("it recovered; to show its silence needs strace, and a network namespace with only loopback")
+    recording.assert_silent()
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ def in_a_users_ray(job, *calls):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_a_sweep_in_the_users_ray_outlives_a_failed_trial_and_leaves_nothing(tiny_job, train):
     """The user's own actor holds a CPU meanwhile."""
     job, space = tiny_job({"adapter": "lora"}), {"resources.device_memory": ["1MiB", "1GiB"]}

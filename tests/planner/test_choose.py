@@ -13,7 +13,6 @@ from orchestrator.planner.overhead import GPU_ERROR
 from orchestrator.planner.problem import PlanningProblem
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.units import GIB
-from orchestrator.spec.validity import why_invalid
 from orchestrator.storage.transfer import MOST_BYTES_IN_FLIGHT
 from tests.support.planning import LLAMA_1B, bare_job, cpus, gpus, save_config, sizes_of
 
@@ -48,13 +47,15 @@ def test_the_ladder_holds_only_valid_plans_and_uses_nvme_only_if_given(job_of):
     job = job_of()
     ladder = PlanningProblem(job, gpus("A10G", 2), 2, SIZES).ladder
     assert {plan.zero for plan in ladder} == {0, 1, 2, 3}
-    assert not any(why_invalid(job, plan) or "nvme" in plan.describe() for plan in ladder)
+    assert {plan.zero for plan in ladder if plan.offload_optimizer == "cpu"} == {1, 3}  # stage 2 would add up in bf16
+    assert {plan.zero for plan in ladder if plan.offload_parameters == "cpu"} == {3}
+    assert not any("nvme" in plan.describe() for plan in ladder)
     with_disk = PlanningProblem(job_of({"resources.nvme_path": "/scratch"}), gpus("A10G", 2), 2, SIZES).ladder
     assert with_disk[-1].offload_optimizer == "nvme"
 
 
 @pytest.mark.parametrize(
-    "pins",
+    "fixed",
     [
         {"zero": 2},
         {"offload_parameters": "cpu"},
@@ -76,7 +77,7 @@ def test_a_pinned_micro_batch_is_not_undone_by_a_small_token_budget(job_of):
 
 
 @pytest.mark.parametrize(
-    ("pins", "words"),
+    ("fixed", "words"),
     [
         ({"micro_batch_tokens": 100}, "longest example has 1024"),
         ({"zero": 2, "offload_optimizer": "cpu"}, "change what is learned"),
@@ -247,7 +248,7 @@ def test_stage_3_gives_up_its_speed_step_by_step_as_memory_shrinks(job_of, hardw
     assert choose_plan(job, hardware, 2, SIZES, failed=steps[-1:]).plan.keep_gathered < 1
 
 
-@pytest.mark.parametrize("pins", [{"prefetch": True}, {"overlap": True}, {"keep_gathered": 0.3}], ids=str)
+@pytest.mark.parametrize("fixed", [{"prefetch": True}, {"overlap": True}, {"keep_gathered": 0.3}], ids=str)
 def test_a_pin_of_stage_3_asks_for_that_stage(job_of, fixed):
     ladder = PlanningProblem(job_of({"plan": fixed}), gpus("A10G"), 1, SIZES).ladder
     assert all(plan.zero == 3 and plan.model_dump().items() >= fixed.items() for plan in ladder)

@@ -55,6 +55,7 @@ def classifier(tiny_job, tmp_path_factory):
     return orchestrator.run(tiny_job(keys), ray=False, quiet=True)
 
 
+@pytest.mark.slow
 def test_a_runs_own_page_draws_its_numbers_and_keeps_its_text_as_text(browser, classifier):
     text, drawn = opened(browser, Path(classifier.path, "report.html"))
     assert drawn["Training loss"]["traces"][0]["y"] == [line["loss"] for line in classifier.metrics]
@@ -66,6 +67,7 @@ def test_a_runs_own_page_draws_its_numbers_and_keeps_its_text_as_text(browser, c
     assert "finished" in text and json.loads(Path(classifier.path, "plan.json").read_text())["reason"] in text
 
 
+@pytest.mark.slow
 def test_a_sweep_is_compared_by_what_differs_with_recoveries_marked(browser, tiny_job, train, tmp_path, monkeypatch):
     def fail_once(event):
         if isinstance(event, Stepped) and event.step == 3 and not failed:
@@ -85,6 +87,12 @@ def test_a_sweep_is_compared_by_what_differs_with_recoveries_marked(browser, tin
     ]
     assert "recovery" in drawn["Training loss"]["text"] and "Recovering after step" in text
     assert "train.learning_rate" in text and "train.batch_size" not in text and "is trial 2" in text
+
+
+def test_text_from_the_data_is_never_written_as_markup(classifier):
+    page = Path(classifier.path, "report.html").read_text()
+    assert "onerror=alert(1)" in page
+    assert "<img src=x" not in page
 
 
 def test_a_stopped_run_has_a_page_too(tiny_job, monkeypatch):
