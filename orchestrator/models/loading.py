@@ -21,7 +21,9 @@ from orchestrator.models.config import load_config
 from orchestrator.models.heads import decoder_head, head_parameters, labels_in, make_classifier
 from orchestrator.models.network import Network
 from orchestrator.models.pretrained import PretrainedWeights
-from orchestrator.models.quantization import quantize_layers, quantized_layers, quantized_share
+from orchestrator.models.quantization.formats import remove_quantization
+from orchestrator.models.quantization.layers import quantized_weights
+from orchestrator.models.quantize import quantize_model, quantized_by_name, quantized_share
 from orchestrator.models.seeded import random_weights
 from orchestrator.models.skeleton import build_skeleton, config_has_separate_head, untie_head
 from orchestrator.models.trained_adapter import TrainedAdapter
@@ -46,7 +48,7 @@ class ModelLoader:
         if self._stored.has_separate_head() if self._stored else config_has_separate_head(self.model.config):
             untie_head(self.model)
         self._drawn = self._new_weights(emit)
-        self.trained: dict[str, Reader] = _adapt(self.model, job, emit)
+        self.trained: dict[str, Reader] = _adapt(self.model, job, emit, self._stored)
         """Values that take the place of the stored or initial ones, by parameter name."""
         if job.model.quantization != "none" and (share := quantized_share(self.model)) < 1 / 2:
             message = f"Only {share:.0%} of this model's weights are in plain linear layers, and so in 4 bits."
@@ -73,9 +75,13 @@ class ModelLoader:
         return read().to(default.dtype) if self._stored and (read := self._stored.reader(name)) else default
 
     def base_values(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The unquantized weights without the adapter's. A tied one comes once, under its first name."""
+        """Gives the weights without the adapter's. A tied one comes once, under its first name.
+
+        A weight that the model holds quantized comes in its `QuantizedWeight.stored_shape`, for `pack`.
+        """
         first_names, seen = self._first_names(), set()
-        for stored_name, value in chain(self._stored or (), self._drawn):
+        stored = self._stored.values(quantized_by_name(self.model)) if self._stored else ()
+        for stored_name, value in chain(stored, self._drawn):
             if (name := first_names[stored_name]) not in seen:
                 seen.add(name)
                 yield name, self.trained[name]() if name in self.trained else value
@@ -89,17 +95,18 @@ class ModelLoader:
     def _values(self, device: torch.device) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         slots = {name_without_adapter(name): slot for name, slot in self.model.state_dict(keep_vars=True).items()}
         adapted = {f"{name}.weight": layer for name, layer in adapted_layers(self.model).items()}
-        quantized, trained = quantized_layers(self.model), {slots[name]: read for name, read in self.trained.items()}
+        quantized, trained = quantized_weights(self.model), {slots[name]: read for name, read in self.trained.items()}
         for name, value in self.base_values():
             slot = slots[name]
             if not isinstance(slot, nn.Parameter):
                 slot.copy_(value)
                 continue
-            layer = quantized.get(slot)
-            _check_shape(name, value, layer.full_shape if layer else slot.shape)
-            value = layer.pack(value, device) if layer else value
+            weight = quantized.get(slot)
+            _check_shape(name, value, weight.stored_shape if weight else slot.shape)
+            if weight:
+                value = weight.pack(value, device)
             if name in adapted:
-                base = layer.unpack(value) if layer else value.to(self.dtype)
+                base = weight.unpack(value) if weight else value.to(self.dtype)
                 for parameter, initial in initial_values(name, adapted[name], base, self._job.train.seed):
                     yield parameter, trained[parameter]() if parameter in trained else initial
                 del base
@@ -151,12 +158,16 @@ def network_of(model: PreTrainedModel, job: Job) -> Network:
 def _skeleton(job: Job, dtype: torch.dtype) -> PreTrainedModel:
     load_extensions(job.imports)
     config, classifier = load_config(job.model), job.task.type == "classification"
+    if job.model.init == "random":  # the files that it describes are not read
+        remove_quantization(config)
     if classifier:
         make_classifier(config, job.task.labels)
     return build_skeleton(config, dtype, job.model.trust_remote_code, classifier)
 
 
-def _adapt(model: PreTrainedModel, job: Job, emit: Listener) -> dict[str, Reader]:
+def _adapt(
+    model: PreTrainedModel, job: Job, emit: Listener, stored: PretrainedWeights | None = None
+) -> dict[str, Reader]:
     """Gives the weights of `adapter.path`."""
     trained = TrainedAdapter(job.adapter.path) if job.adapter and job.adapter.path else None
     if job.adapter:
@@ -171,8 +182,7 @@ def _adapt(model: PreTrainedModel, job: Job, emit: Listener) -> dict[str, Reader
     if reason := why_plain_peft_fails(model):
         advice = "Outside this tool, use the model from 'orchestrator export --merge'."
         emit(Notice(message=f"Plain {reason}. {advice}", warning=True))
-    if job.model.quantization == "nf4":
-        quantize_layers(model)
+    quantize_model(model, job, stored, emit)
     if trained is None:
         return {}
     weights = trained.weights_for(model)

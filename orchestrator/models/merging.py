@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from orchestrator.models.adapter_names import NAME, is_adapter_weight, name_without_adapter
 from orchestrator.models.adapters import adapted_layers
 from orchestrator.models.loading import ModelLoader
-from orchestrator.models.quantization import quantized_layers
+from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.saving import Whole
 from orchestrator.models.tensor_files import LazyTensor
 from orchestrator.models.weight_files import Reader
@@ -17,42 +17,55 @@ from orchestrator.spec.errors import JobError
 
 
 def merged_tensors(loader: ModelLoader) -> dict[str, LazyTensor]:
-    """Under the names of the model without an adapter. To be read in order, which is that of the stored weights.
+    """Gives the tensors under the names of the model without an adapter.
 
-    4-bit layers are coded and decoded first: the adapter was trained against those values.
+    They are to be read in order, which is that of the stored weights. Quantized weights are dequantized, and the
+    adapter is merged into those values, as it was trained against them.
     """
-    model, stream = loader.model, _Stream(loader.base_values())
-    layers, quantized = adapted_layers(model), quantized_layers(model)
+    model = loader.model
+    stream = _Stream(loader.base_values())
+    layers = adapted_layers(model)
+    quantized = quantized_weights(model)
     if any(hasattr(layer.get_base_layer(), "operands") for layer in layers.values()):
         raise JobError("an adapter cannot be merged into weights that are rounded to three values. Leave out --merge.")
-    parameters = {name_without_adapter(n): it for n, it in model.named_parameters() if not is_adapter_weight(n)}
+    parameters = {
+        name_without_adapter(name): parameter
+        for name, parameter in model.named_parameters()
+        if not is_adapter_weight(name)
+    }
 
     def read(name: str) -> torch.Tensor:
-        value, (layer, _, kind) = stream.take(name).to(loader.dtype), name.rpartition(".")
-        if coder := quantized.get(parameters[name]):
-            value = coder.unpack(coder.pack(value, value.device))
-        if layer in layers:
-            value = _merged(value.float(), kind, layer, layers[layer], loader.trained)
+        value = stream.take(name)
+        if weight := quantized.get(parameters[name]):
+            value = weight.unpack(weight.pack(value, value.device))
+        value = value.to(loader.dtype)
+        layer_name, _, kind = name.rpartition(".")
+        if layer_name in layers:
+            value = _merged(value.float(), kind, layer_name, layers[layer_name], loader.trained)
         return value.to(loader.dtype).contiguous()
 
     def lazy(name: str) -> LazyTensor:
-        weight = parameters[name]
-        shape = quantized[weight].full_shape if weight in quantized else weight.shape
+        parameter = parameters[name]
+        shape = quantized[parameter].shape if parameter in quantized else parameter.shape
         return LazyTensor(tuple(shape), loader.dtype, partial(read, name))
 
-    order = dict.fromkeys([*(name for name in loader.stored_order() if name in parameters), *parameters])
+    stored_first = [name for name in loader.stored_order() if name in parameters]
+    order = dict.fromkeys([*stored_first, *parameters])
     return {name: lazy(name) for name in order} | _buffers(loader)
 
 
 def unmerged(loader: ModelLoader) -> Whole:
-    """The value of each of the model's tensors, as a backend would give it. 4-bit weights come coded."""
-    stream, quantized = _Stream(loader.base_values()), quantized_layers(loader.model)
-    names = {weight: name for name, weight in loader.model.named_parameters()}
+    """Gives the value of each of the model's tensors as a backend would, and so quantized weights packed."""
+    stream = _Stream(loader.base_values())
+    quantized = quantized_weights(loader.model)
+    names = {parameter: name for name, parameter in loader.model.named_parameters()}
 
-    def read(weight: torch.Tensor) -> torch.Tensor:
-        name = names[weight]
+    def read(parameter: torch.Tensor) -> torch.Tensor:
+        name = names[parameter]
         value = loader.trained[name]() if name in loader.trained else stream.take(name_without_adapter(name))
-        return quantized[weight].pack(value, value.device) if weight in quantized else value.to(weight.dtype)
+        if parameter in quantized:
+            return quantized[parameter].pack(value, value.device)
+        return value.to(parameter.dtype)
 
     def whole(tensor: torch.Tensor) -> LazyTensor:
         if tensor not in names:
@@ -69,34 +82,43 @@ def _buffers(loader: ModelLoader) -> dict[str, LazyTensor]:
 
 
 class _Stream:
-    """Holds only what has come before its turn."""
+    """Hands out streamed values by name. It holds only those that have come before their turn."""
 
     def __init__(self, values: Iterator[tuple[str, torch.Tensor]]) -> None:
         self._values = values
         self._early: dict[str, torch.Tensor] = {}
 
     def take(self, name: str) -> torch.Tensor:
-        while name not in self._early and (item := next(self._values, None)):
-            self._early[item[0]] = item[1]
-        if name not in self._early:
-            raise JobError(f"model.path lacks the weight {name}. Check that it is still the run's model.")
-        return self._early.pop(name)
+        if name in self._early:
+            return self._early.pop(name)
+        for next_name, value in self._values:
+            if next_name == name:
+                return value
+            self._early[next_name] = value
+        raise JobError(f"model.path lacks the weight {name}. Check that it is still the run's model.")
 
 
 def _merged(
     value: torch.Tensor, kind: str, name: str, layer: BaseTunerLayer, trained: Mapping[str, Reader]
 ) -> torch.Tensor:
-    def own(part: str) -> torch.Tensor:
+    """Applies the adapter of the layer `name` to `value`, which is that layer's "weight" or "bias", as `kind` says."""
+
+    def adapter_weight(part: str) -> torch.Tensor:
         return trained[f"{name}.{part}"]().float()
 
+    is_ia3 = hasattr(layer, "ia3_l")
     if kind == "bias":
-        scales_outputs = hasattr(layer, "ia3_l") and not layer.is_feedforward
-        return value * own(f"ia3_l.{NAME}").flatten() if scales_outputs else value
-    weight = value.T if layer.fan_in_fan_out else value  # outputs × inputs
-    if hasattr(layer, "ia3_l"):
-        weight = weight * own(f"ia3_l.{NAME}")
+        if is_ia3 and not layer.is_feedforward:
+            return value * adapter_weight(f"ia3_l.{NAME}").flatten()
+        return value
+    weight = value.T if layer.fan_in_fan_out else value  # [outputs, inputs]
+    if is_ia3:
+        weight = weight * adapter_weight(f"ia3_l.{NAME}")
     else:
-        weight = weight.addmm(own(f"lora_B.{NAME}.weight"), own(f"lora_A.{NAME}.weight"), alpha=layer.scaling[NAME])
+        up = adapter_weight(f"lora_B.{NAME}.weight")
+        down = adapter_weight(f"lora_A.{NAME}.weight")
+        weight = weight.addmm(up, down, alpha=layer.scaling[NAME])
         if layer.use_dora[NAME]:
-            weight *= (own(f"lora_magnitude_vector.{NAME}.weight") / weight.norm(dim=1))[:, None]
+            magnitudes = adapter_weight(f"lora_magnitude_vector.{NAME}.weight")
+            weight *= (magnitudes / weight.norm(dim=1))[:, None]
     return weight.T if layer.fan_in_fan_out else weight

@@ -15,7 +15,9 @@ from orchestrator.models.adapter_names import is_adapter_weight, name_in_peft_fi
 from orchestrator.models.adapters import adapter_config
 from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import head_modules, is_classifier
-from orchestrator.models.quantization import NF4Linear, quantized_layers
+from orchestrator.models.quantization.formats import remove_quantization
+from orchestrator.models.quantization.layers import quantized_weights
+from orchestrator.models.quantization.weight import QuantizedWeight
 from orchestrator.models.tensor_files import LazyTensor, safetensors_blocks
 from orchestrator.spec.json_text import to_json
 from orchestrator.spec.model import ModelSpec
@@ -38,7 +40,7 @@ def save_model(model: PreTrainedModel, spec: ModelSpec, folder: Location, whole:
     config.base_model_name_or_path, config.revision = spec.path, spec.revision
     config.modules_to_save = list(head_modules(model)) or None
     if spec.init == "random":  # this base exists nowhere else
-        quantized = quantized_layers(model)
+        quantized = quantized_weights(model)
         base = {
             name_without_adapter(name): _unpacked(whole(tensor), quantized.get(tensor))
             for name, tensor in tensors.items()
@@ -55,8 +57,10 @@ def save_model(model: PreTrainedModel, spec: ModelSpec, folder: Location, whole:
                 _save_config(model, scratch)
 
 
-def _unpacked(tensor: LazyTensor, layer: NF4Linear | None) -> LazyTensor:
-    return LazyTensor(tuple(layer.full_shape), tensor.dtype, lambda: layer.unpack(tensor.read())) if layer else tensor
+def _unpacked(tensor: LazyTensor, weight: QuantizedWeight | None) -> LazyTensor:
+    if weight is None:
+        return tensor
+    return LazyTensor(tuple(weight.shape), tensor.dtype, lambda: weight.unpack(tensor.read()))
 
 
 @contextmanager
@@ -86,14 +90,18 @@ def save_whole_model(model: PreTrainedModel, tensors: dict[str, LazyTensor], fol
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / "model.safetensors.index.json").write(to_json(index, indent=2))
     with staged_into(folder) as scratch:
-        _save_config(model, scratch)
+        _save_config(model, scratch, with_weights=True)
 
 
-def _save_config(model: PreTrainedModel, folder: str) -> None:
-    model.config.architectures = [type(model).__name__]
-    if save_code := family_of(model.config).save_code:
-        save_code(model.config, folder)
-    model.config.save_pretrained(folder)
+def _save_config(model: PreTrainedModel, folder: str, with_weights: bool = False) -> None:
+    """Weights are never written quantized. An adapter's config is for its base, which may be."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    if with_weights:
+        remove_quantization(config)
+    if save_code := family_of(config).save_code:
+        save_code(config, folder)
+    config.save_pretrained(folder)
 
 
 def _save_tensors(tensors: Mapping[str, LazyTensor], file: Location, writes: bool) -> None:

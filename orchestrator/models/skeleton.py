@@ -22,6 +22,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from orchestrator.models.families.table import family_of
+from orchestrator.models.quantization.formats import published_quantization
 from orchestrator.spec.errors import JobError
 
 
@@ -63,8 +64,7 @@ def _refuse_unsupported(config: PreTrainedConfig) -> None:
             "this model's config asks for a loss that balances its experts, which depends on how a batch is split. "
             "Train without it by setting model.config.output_router_logits: false."
         )
-    if getattr(config, "quantization_config", None):
-        raise JobError("model.path: these weights are already quantized. Use the model they were made from.")
+    published_quantization(config)  # it refuses the formats that cannot be read
 
 
 @contextmanager

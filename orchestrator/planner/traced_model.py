@@ -15,7 +15,7 @@ from orchestrator.models.kernel_api.kernel import Kernel, Setting
 from orchestrator.models.kernels.table import install, optional_kernels, preferred
 from orchestrator.models.loading import network_of, weightless_model
 from orchestrator.models.packing import has_own_attention, prepare_for_packing, why_not_packable
-from orchestrator.models.quantization import quantized_layers
+from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.planner.sharding.base import Inventory
 from orchestrator.planner.tracing.gpu_kernels import Kernels, expected_features
 from orchestrator.planner.tracing.rough import rough_timeline
@@ -96,10 +96,9 @@ class TracedModel:
         self.modules = len(list(model.modules()))
         self.has_separate_experts = bool(separate_experts(model))
         self.inventory = Inventory.of(model, factored=job.train.optimizer.type == "adafactor")
-        quantized = quantized_layers(model)
+        quantized = quantized_weights(model)
         self.stored_elements = [
-            (quantized[weight].full_shape if weight in quantized else weight.shape).numel()
-            for weight in model.parameters()
+            (quantized[weight].shape if weight in quantized else weight.shape).numel() for weight in model.parameters()
         ]
         """Of each weight before quantization."""
         self.untraceable: str | None = None

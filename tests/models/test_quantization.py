@@ -9,7 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 from orchestrator import JobError
 from orchestrator.models.loading import ModelLoader
-from orchestrator.models.quantization import CODED_AT_ONCE, NF4Linear, quantized_layers
+from orchestrator.models.quantization.bitsandbytes import NF4, QUANTIZED_AT_ONCE
+from orchestrator.models.quantization.layers import QuantizedLinear, quantized_weights
+from orchestrator.models.quantization.weight import QuantizedWeight
 from orchestrator.spec.events import Notice
 from tests.support.ranks import assign, train_all, train_here
 from tests.support.reference import mean_loss
@@ -53,21 +55,22 @@ def sharded(nf4_job):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(8, 64), (7, 10), (CODED_AT_ONCE // 64 + 1, 128)])
+@pytest.mark.parametrize("shape", [(8, 64), (7, 10), (QUANTIZED_AT_ONCE // 64 + 1, 128)])
 def test_packing_in_pieces_equals_bitsandbytes_on_the_whole(shape, dtype):
     value = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
-    layer = NF4Linear(nn.Linear(shape[1], shape[0], dtype=dtype, device="meta"))
+    weight = QuantizedWeight(NF4, value.shape, dtype)
     padded = nn.functional.pad(value.flatten(), (0, -value.numel() % 64))
     expected = bitsandbytes.dequantize_4bit(*bitsandbytes.quantize_4bit(padded, quant_type="nf4"))
-    packed = layer.pack(value, CPU)
-    assert torch.equal(layer.unpack(packed).flatten(), expected.flatten()[: value.numel()])
+    packed = weight.pack(value, CPU)
+    assert torch.equal(weight.unpack(packed).flatten(), expected.flatten()[: value.numel()])
     assert packed.nbytes * 8 == 4.5 * len(padded)
 
 
 @pytest.mark.parametrize("plain", [nn.Linear(64, 6), Conv1D(6, 64)], ids=["linear", "conv1d"])
-def test_outputs_and_gradients_are_those_of_the_decoded_weight(plain):
-    layer = NF4Linear(plain)
-    layer.weight.data = layer.pack(plain.weight.detach(), CPU)
+def test_outputs_and_gradients_are_those_of_the_dequantized_weight(plain):
+    weight = QuantizedWeight(NF4, plain.weight.shape, torch.float32, transposed=isinstance(plain, Conv1D))
+    layer = QuantizedLinear(plain, weight)
+    layer.weight.data = weight.pack(plain.weight.detach(), CPU)
     plain.weight.data = layer.dequantize()
     inputs = torch.randn(2, 3, 64, requires_grad=True)
     outputs = [module(inputs) for module in (layer, plain)]
@@ -95,7 +98,7 @@ def test_adapter_gives_the_same_loss_on_transformers_own_4_bit_model(family, tin
     assert outcome.eval_losses[0] != pytest.approx(unquantized, rel=1e-4)
 
 
-def test_a_random_base_is_saved_decoded(sharded, tiny_rows):
+def test_a_random_base_is_saved_dequantized(sharded, tiny_rows):
     outcome = sharded["llama-random", "zero3"]
     saved = f"{outcome.assignment.job.output.path}/model"
     model = peft.PeftModel.from_pretrained(load_plain(f"{saved}/base"), saved)
@@ -104,11 +107,11 @@ def test_a_random_base_is_saved_decoded(sharded, tiny_rows):
 
 def test_each_weight_is_quantized_before_it_is_sharded_and_the_next_is_read(nf4_job):
     loader = ModelLoader(nf4_job(), print)
-    layers, loaded = list(quantized_layers(loader.model).values()), []
+    flat, loaded = list(quantized_weights(loader.model)), []
 
     def shard(parameter):
-        if any(parameter is layer.weight for layer in layers):
-            loaded.append(sum(not layer.weight.is_meta for layer in layers))
+        if any(parameter is weight for weight in flat):
+            loaded.append(sum(not weight.is_meta for weight in flat))
 
     loader.load(CPU, shard)
     assert loaded == list(range(1, 2 * 7 + 1))

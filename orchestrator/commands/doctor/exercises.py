@@ -150,10 +150,11 @@ def nvme() -> str:
 def four_bits() -> str:
     import torch
 
-    from orchestrator.models.quantization import NF4Linear
+    from orchestrator.models.quantization.bitsandbytes import NF4
+    from orchestrator.models.quantization.weight import QuantizedWeight
 
-    device, weight = _device(), (layer := torch.nn.Linear(128, 64)).weight.detach()
-    quantized = NF4Linear(layer)
+    device, weight = _device(), torch.nn.Linear(128, 64).weight.detach()
+    quantized = QuantizedWeight(NF4, weight.shape, weight.dtype)
     error = (quantized.unpack(quantized.pack(weight, device)).cpu() - weight).norm() / weight.norm()
     _require_no(None if error < 0.15 else f"weights come back {error:.0%} off")  # NF4 itself loses about 9%
     return f"codes and decodes NF4 on {device.type}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
+from typing import TYPE_CHECKING
 
 from orchestrator.commands.trained.model_card import model_card
 from orchestrator.commands.trained.weights import Trained
@@ -13,14 +14,8 @@ from orchestrator.storage.location import Location
 from orchestrator.storage.retry import explaining_storage
 from orchestrator.storage.run_folder import PARTIAL_FILES, remove_partial_files
 
-MERGED_INTO_NF4 = (
-    "The adapter was trained over 4-bit weights, so it is merged into those, decoded to {precision}, and not into the "
-    "original ones. The result gives the run's own predictions, and is no longer quantized."
-)
-APART_FROM_NF4 = (
-    "The adapter was trained over 4-bit weights. It gives the run's own predictions over those, as the code in its "
-    "model card loads them."
-)
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
@@ -40,9 +35,9 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
     loader, is_whole, notes = trained.loader(emit), merge or not job.adapter, []
     if not is_whole and (reason := why_plain_peft_fails(loader.model)):
         raise JobError(f"plain {reason}. Add --merge.")
-    if job.model.quantization == "nf4":
-        notes.append(MERGED_INTO_NF4.format(precision=job.train.precision) if merge else APART_FROM_NF4)
-        emit(Notice(message=notes[0]))
+    if note := _quantization_note(loader.model, job.train.precision, merge):
+        notes.append(note)
+        emit(Notice(message=note))
     emit(Phase(title="Writing the model"))
     with explaining_storage(to), _emptied_on_failure(to):
         if is_whole:
@@ -51,6 +46,28 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
             save_model(loader.model, trained.original.model, to, unmerged(loader), writes=True)
         save_companions(loader.model, job, tokenizer_for(job), trained.prompt_form, to)
         (to / "README.md").write(model_card(trained, loader.model, is_whole, notes))
+
+
+def _quantization_note(model: "PreTrainedModel", precision: str, merge: bool) -> str | None:
+    """Says how the export relates to the quantized weights that the adapter was trained over, if it was."""
+    from orchestrator.models.quantization.layers import quantized_weights
+    from orchestrator.models.quantize import is_quantized_further
+
+    formats = sorted({weight.format.name for weight in quantized_weights(model).values()})
+    if not formats:
+        return None
+    opening = f"The adapter was trained over weights in {' and '.join(formats)}"
+    if merge:
+        return (
+            f"{opening}, so it is merged into those, dequantized to {precision}, and not into the original ones. "
+            "The result gives the run's own predictions, and is no longer quantized."
+        )
+    if is_quantized_further(model):
+        return (
+            f"{opening}. transformers loads the base only as it is published, and on that the adapter's predictions "
+            "differ a little from the run's. An export with --merge gives the run's own."
+        )
+    return f"{opening}. It gives the run's own predictions over those, as the code in its model card loads them."
 
 
 @contextmanager

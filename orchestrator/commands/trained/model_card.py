@@ -54,6 +54,8 @@ def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes
 
 def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool) -> str:
     """Gives Python that loads the model as it was trained, from the export's `folder`."""
+    from orchestrator.models.quantization.formats import published_quantization
+
     architecture = type(model).__name__
     kinds = {"ForSequenceClassification": "SequenceClassification", "ForConditionalGeneration": "Seq2SeqLM"}
     auto = "AutoModelFor" + next((kind for end, kind in kinds.items() if architecture.endswith(end)), "CausalLM")
@@ -73,7 +75,10 @@ def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool)
         lines.append(f"config = transformers.AutoConfig.from_pretrained({source}{trust})")
         lines.append(f"config.update({job.model.config!r})")
         options += ", config=config"
-    if job.model.quantization == "nf4":
+    if published := published_quantization(model.config):
+        if published.loading_config:
+            options += f", quantization_config={published.loading_config}"
+    elif job.model.quantization == "nf4":
         lines.append(_quantization_code(model, _DTYPES[job.train.precision]))
         options += ", quantization_config=nf4"
     lines.append(f"base = transformers.{auto}.from_pretrained({source}{options}{trust})")

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.adapter_names import NAME
 from orchestrator.models.kernel_api.self_check import Comparison, Probe
-from orchestrator.models.quantization import NF4Linear
+from orchestrator.models.quantization.layers import QuantizedLinear
 
 Tensor = torch.Tensor
 
@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 def is_plain_lora(module: Any) -> bool:
     return (
         type(module) is lora.Linear
-        and type(module.base_layer) in (nn.Linear, Conv1D, NF4Linear)
+        and type(module.base_layer) in (nn.Linear, Conv1D, QuantizedLinear)
         and not module.lora_variant
     )
 
@@ -34,7 +34,7 @@ def fused_lora(layer: lora.Linear, inputs: Tensor) -> Tensor:
 
 def _matrix(base: Any) -> Tensor:
     """Gives the frozen weight as [outputs, inputs]."""
-    if isinstance(base, NF4Linear):
+    if isinstance(base, QuantizedLinear):
         return base.matrix()
     return base.weight.T if isinstance(base, Conv1D) else base.weight
 

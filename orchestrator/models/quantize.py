@@ -1,0 +1,147 @@
+"""Choosing which of a model's weights are held quantized, and in which format."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from orchestrator.models.adapter_names import name_without_adapter
+from orchestrator.models.families.table import UNQUANTIZED_LAYERS
+from orchestrator.models.pretrained import PretrainedWeights
+from orchestrator.models.quantization.bitsandbytes import NF4, kernels
+from orchestrator.models.quantization.formats import published_quantization
+from orchestrator.models.quantization.layers import QuantizedLinear, quantize_parameter, quantized_weights
+from orchestrator.models.quantization.published import PublishedQuantization
+from orchestrator.models.quantization.weight import QuantizedWeight
+from orchestrator.spec.errors import JobError
+from orchestrator.spec.events import Listener, Notice
+from orchestrator.spec.job import Job
+
+
+class _Candidate(NamedTuple):
+    """A frozen weight that is only ever multiplied by, so that it can be held quantized."""
+
+    path: str
+    """The name of its module in the adapted model."""
+    module: nn.Module
+    attribute: str
+    transposed: bool
+
+    @property
+    def module_name(self) -> str:
+        return self.path.removesuffix(".base_layer")
+
+    @property
+    def name(self) -> str:
+        return f"{self.module_name}.{self.attribute}"
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return getattr(self.module, self.attribute)
+
+    @property
+    def is_experts(self) -> bool:
+        return self.parameter.dim() == 3
+
+
+def quantize_model(model: PreTrainedModel, job: Job, stored: PretrainedWeights | None, emit: Listener) -> None:
+    """Gives the frozen weights of an adapted skeleton their quantized form.
+
+    Which weights are published quantized is read from the `stored` files. Without them, as in planning, it is
+    predicted from the config.
+    """
+    published = published_quantization(model.config)
+    wants_nf4 = job.model.quantization == "nf4"
+    if not published and not wants_nf4:
+        return
+    if published and job.adapter is None:
+        raise _needs_an_adapter(job, published)
+    if wants_nf4:
+        kernels()
+    mispredicted = []
+    for candidate in list(_candidates(model)):
+        parameter = candidate.parameter
+        weight = QuantizedWeight(NF4, parameter.shape, parameter.dtype, candidate.transposed)
+        if published is None or (wants_nf4 and published.leaves_to_nf4(candidate.module_name, candidate.is_experts)):
+            _install(model, candidate, weight)
+            continue
+        predicted = published.quantizes(candidate.module_name, candidate.is_experts)
+        # The config does not tell whether gate and up are stored apart, which changes only the number of scales.
+        parts = stored.quantized_parts(candidate.name) if stored else int(predicted)
+        if parts:
+            _install(model, candidate, replace(weight, format=published.format, parts=parts, is_published=True))
+        elif predicted:
+            mispredicted.append(candidate.name)
+    if wants_nf4 and not quantized_weights(model):
+        raise JobError(f"model.quantization: {type(model).__name__} has no plain linear layers. Set it to none.")
+    if mispredicted:
+        message = (
+            f"{len(mispredicted)} weights, such as {mispredicted[0]}, are held unquantized, though the config of "
+            f"{job.model.path} says that they are quantized. The run may need more memory than was planned."
+        )
+        emit(Notice(message=message, warning=True))
+    if published and is_quantized_further(model):
+        emit(_quantized_further(job, published))
+
+
+def quantized_by_name(model: nn.Module) -> dict[str, QuantizedWeight]:
+    """Gives the quantized weights under the names that they have without an adapter."""
+    quantized = quantized_weights(model)
+    return {
+        name_without_adapter(name): quantized[parameter]
+        for name, parameter in model.named_parameters()
+        if parameter in quantized
+    }
+
+
+def quantized_share(model: nn.Module) -> float:
+    """Gives the share of the model's weights, by their number, that are held quantized."""
+    quantized = quantized_weights(model)
+    small = sum(weight.shape.numel() for weight in quantized.values())
+    large = sum(parameter.numel() for parameter in model.parameters() if parameter not in quantized)
+    return small / (small + large)
+
+
+def is_quantized_further(model: PreTrainedModel) -> bool:
+    """Tells whether `model.quantization` has changed a base that was published quantized."""
+    if published_quantization(model.config) is None:
+        return False
+    return any(not weight.is_published for weight in quantized_weights(model).values())
+
+
+def _candidates(model: PreTrainedModel) -> Iterator[_Candidate]:
+    head = model.get_output_embeddings()
+    for path, module in model.named_modules():
+        # A subclass computes something of its own, such as a router's choice.
+        if type(module) not in (nn.Linear, Conv1D) or module is head or module.weight.requires_grad:
+            continue
+        candidate = _Candidate(path, module, "weight", transposed=isinstance(module, Conv1D))
+        if candidate.module_name.rpartition(".")[2] not in UNQUANTIZED_LAYERS:
+            yield candidate
+
+
+def _install(model: PreTrainedModel, candidate: _Candidate, weight: QuantizedWeight) -> None:
+    if isinstance(candidate.module, nn.Linear | Conv1D):
+        model.set_submodule(candidate.path, QuantizedLinear(candidate.module, weight))
+    else:
+        quantize_parameter(candidate.module, candidate.attribute, weight)
+
+
+def _needs_an_adapter(job: Job, published: PublishedQuantization) -> JobError:
+    return JobError(
+        f"adapter: {job.model.path} is published in {published.format.name}, and quantized weights cannot be trained. "
+        "Set adapter: lora. To train all weights, use the model that it was made from, or the unquantized one that "
+        "'orchestrator export --merge' writes after a run with an adapter."
+    )
+
+
+def _quantized_further(job: Job, published: PublishedQuantization) -> Notice:
+    message = (
+        f"{job.model.path} is published in {published.format.name}, and model.quantization rounds its weights of more "
+        "than 4 bits to NF4. transformers cannot load it that way, so only a merged export gives the run's own "
+        "predictions."
+    )
+    return Notice(message=message)
