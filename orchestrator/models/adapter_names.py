@@ -13,4 +13,12 @@ def is_adapter_weight(name: str) -> bool:
 
 
 def name_without_adapter(name: str) -> str:
-    return name.replace(".base_layer.", ".")
+    """An adapter's own weights keep their names: two of them may differ only in how deep their wrappers are nested."""
+    if is_adapter_weight(name):
+        return name
+    return name.replace(".base_layer", "")
+
+
+def matches(name: str, target: str) -> bool:
+    """Tells whether an entry of `adapter.targets` names this module or parameter."""
+    return name == target or name.endswith(f".{target}")

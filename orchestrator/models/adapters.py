@@ -8,21 +8,22 @@ from contextlib import contextmanager, suppress
 
 import torch
 from peft import IA3Config, LoraConfig, PeftConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from orchestrator.models.adapter_names import NAME
+from orchestrator.models.adapter_names import NAME, matches
 from orchestrator.models.bitsandbytes_import import import_bitsandbytes
+from orchestrator.models.experts.structure import ExpertMatrix, expert_matrices, router_parts
+from orchestrator.models.experts.targets import is_named_by, targeted_matrices
 from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import head_modules, head_parameters, is_classifier
 from orchestrator.models.seeded import seeded_by_name
 from orchestrator.models.trained_adapter import TrainedAdapter
 from orchestrator.spec.errors import JobError, did_you_mean
 from orchestrator.spec.model import AdapterSpec
-
-_EXPERTS = re.compile(r"experts|moe")
 
 # IA3 scales the outputs of the first kind of layer and the inputs of the second. Where keys and values come from
 # one fused layer, queries are scaled too.
@@ -31,16 +32,37 @@ _SCALED_OUTPUTS = (*_KEYS_AND_VALUES, "c_attn", "qkv_proj", "query_key_value", "
 _SCALED_INPUTS = re.compile(r".*\.(wo|down_proj|mlp\.c_proj|fc2|fc_out|dense_4h_to_h|lin2|\d+\.output\.dense)")
 
 
-def add_adapter(model: PreTrainedModel, spec: AdapterSpec, trained: TrainedAdapter | None = None) -> None:
+def add_adapter(
+    model: PreTrainedModel, spec: AdapterSpec, trained: TrainedAdapter | None = None, skip_experts: bool = False
+) -> None:
     """Freezes a skeleton, but for a classifier's head, and adds weightless adapter layers to it."""
-    config = _peft_config(model, spec.with_defaults(), trained)
+    spec = spec.with_defaults()
+    if trained:
+        layers, matrices = trained.targets_in(model)
+        spec = spec.model_copy(update={"targets": layers})
+        layers = _linear_targets(model, spec) if layers else []
+    else:
+        layers, matrices = _targets(model, spec, skip_experts)
+    config = _peft_config(model, spec, layers, matrices, trained)
     with suppress(ImportError):
         import_bitsandbytes()  # before PEFT does
     with warnings.catch_warnings(), _as_ordinary_model(model):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for each layer, and says so
         inject_adapter_in_model(config, model, NAME, low_cpu_mem_usage=True)
+    if expert_matrices(model):
+        # PEFT has shortened the names. On loading, it would take a bare `up_proj` for the experts', at twice the rank.
+        config.target_modules = set(layers)
+    if matrices and spec.dropout:
+        _add_dropout(model, spec.dropout)
     for weight in head_parameters(model).values():
         weight.requires_grad = True
+
+
+def _add_dropout(model: nn.Module, rate: float) -> None:
+    """PEFT refuses a config with both dropout and adapted experts, as its own forward pass could not apply it."""
+    for layer in list(model.modules()):
+        if isinstance(layer, LoraLayer):
+            layer.lora_dropout[NAME] = nn.Dropout(rate)
 
 
 @contextmanager
@@ -65,24 +87,17 @@ def why_plain_peft_fails(model: PreTrainedModel) -> str | None:
     return f"PEFT cannot apply an adapter on {family.name}'s {' or '.join(bypassed)}"
 
 
-def experts_left_out(model: PreTrainedModel, spec: AdapterSpec) -> float:
-    """The share of the weights that are in fused experts, if the adapter is meant for more than attention.
-
-    transformers keeps all experts of a layer in one tensor of shape (experts, outputs, inputs), not in linear layers.
-    """
-    if spec.targets and all("attn" in name or "attention" in name for name in adapted_layers(model)):
-        return 0.0
-    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
-    fused = [name for name, weight in model.named_parameters() if weight.dim() == 3 and _EXPERTS.search(name)]
-    return sum(sizes[name] for name in fused) / sum(sizes.values())
-
-
 def adapter_config(model: PreTrainedModel) -> PeftConfig | None:
     return getattr(model, "peft_config", {}).get(NAME)
 
 
 def adapted_layers(model: PreTrainedModel) -> dict[str, BaseTunerLayer]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+    """Returns the adapted linear layers, and so no fused experts."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, BaseTunerLayer) and not isinstance(module, ParamWrapper)
+    }
 
 
 def initial_values(
@@ -101,42 +116,91 @@ def initial_values(
         yield layer.lora_magnitude_vector[NAME].weight, base_weight.float().norm(dim=0 if layer.fan_in_fan_out else 1)
 
 
-def _peft_config(model: PreTrainedModel, spec: AdapterSpec, trained: TrainedAdapter | None) -> PeftConfig:
-    if trained:
-        trained.require_layers_of(model)
-    targets = _targets(model, spec.model_copy(update={"targets": trained.layers}) if trained else spec)
-    task_type = (
-        "SEQ_CLS" if is_classifier(model) else "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    )
+def _peft_config(
+    model: PreTrainedModel,
+    spec: AdapterSpec,
+    layers: list[str],
+    matrices: list[ExpertMatrix],
+    trained: TrainedAdapter | None,
+) -> PeftConfig:
+    task_type = "CAUSAL_LM"
+    if is_classifier(model):
+        task_type = "SEQ_CLS"
+    elif model.config.is_encoder_decoder:
+        task_type = "SEQ_2_SEQ_LM"
     if spec.type == "ia3":
-        feed_forward = list(filter(trained.is_input_scaled if trained else _SCALED_INPUTS.fullmatch, targets))
-        return IA3Config(task_type=task_type, target_modules=targets, feedforward_modules=feed_forward)
+        feed_forward = list(filter(trained.is_input_scaled if trained else _SCALED_INPUTS.fullmatch, layers))
+        return IA3Config(task_type=task_type, target_modules=layers, feedforward_modules=feed_forward)
     return LoraConfig(
         task_type=task_type,
-        target_modules=targets,
+        target_modules=layers,
+        target_parameters=[matrix.name for matrix in matrices] or None,
         r=spec.rank,
         lora_alpha=spec.alpha,
-        lora_dropout=spec.dropout,
+        lora_dropout=0.0 if matrices else spec.dropout,
         use_dora=spec.type == "dora",
+        **(trained.patterns if trained else {}),
     )
 
 
-def _targets(model: PreTrainedModel, spec: AdapterSpec) -> list[str]:
-    """Full names of the layers to adapt."""
-    head = {model.get_output_embeddings(), *(it for part in head_modules(model).values() for it in part.modules())}
-    linear = [name for name, it in model.named_modules() if isinstance(it, nn.Linear | Conv1D) and it not in head]
+def _targets(model: PreTrainedModel, spec: AdapterSpec, skip_experts: bool) -> tuple[list[str], list[ExpertMatrix]]:
+    """Returns the full names of the linear layers that a new adapter is for, and the matrices of fused experts."""
+    of_experts = expert_matrices(model)
+    can_adapt_experts = spec.type == "lora" and not skip_experts
+    matrices = targeted_matrices(of_experts, spec.targets) if can_adapt_experts else []
+    if spec.targets is None:
+        routers = set() if skip_experts else router_parts(model)
+        return [name for name in _linear_targets(model, spec) if model.get_submodule(name) not in routers], matrices
+    linear = _linear_layers(model)
+    linear_targets = []
+    for target in spec.targets:
+        names_experts = any(is_named_by(matrix, target) for matrix in of_experts)
+        if not names_experts or any(matches(name, target) for name in linear):
+            linear_targets.append(target)
+        elif skip_experts:
+            raise JobError(
+                f"adapter.targets: '{target}' names experts, which model.skip_experts leaves out. Remove one."
+            )
+        elif not can_adapt_experts:
+            raise JobError(
+                f"adapter.targets: only LoRA can be put on the experts ('{target}'). Set adapter.type to lora."
+            )
+    if not linear_targets:
+        return [], matrices
+    return _linear_targets(model, spec.model_copy(update={"targets": linear_targets})), matrices
+
+
+def _linear_layers(model: PreTrainedModel) -> list[str]:
+    """Returns the full names of those that can be adapted."""
+    left_out = {model.get_output_embeddings()}
+    for head in head_modules(model).values():
+        left_out.update(head.modules())
+    # A router that is a subclass of `nn.Linear` returns its choices, to which no update can be added.
+    left_out.update(part for part in router_parts(model) if type(part) is not nn.Linear)
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module not in left_out
+    ]
+
+
+def _linear_targets(model: PreTrainedModel, spec: AdapterSpec) -> list[str]:
+    """Returns the full names of the linear layers that `spec.targets` names, or without that key the usual ones."""
+    linear = _linear_layers(model)
     short_names = sorted({name.rpartition(".")[2] for name in linear})
     for target in spec.targets or ():
-        if not any(_matches(name, target) for name in linear):
+        if not any(matches(name, target) for name in linear):
+            known = [*short_names, "experts"] if expert_matrices(model) else short_names
             raise JobError(
                 f"adapter.targets: '{target}' matches no linear layer of this model (the output head cannot be "
-                f"adapted). {did_you_mean(target, short_names)}"
+                f"adapted). {did_you_mean(target, known)}"
             )
     usual = _usual_for_ia3(linear) if spec.type == "ia3" else short_names
     if bypassed := family_of(model.config).bypassed_layers:  # left out, so that the adapter loads in plain PEFT
         usual = sorted(set(short_names) - set(bypassed))
     wanted = spec.targets or usual
-    if not (names := [name for name in linear if any(_matches(name, target) for target in wanted)]):
+    names = [name for name in linear if any(matches(name, target) for target in wanted)]
+    if not names:
         raise JobError(
             f"adapter.targets: this model has no default layers for it. Choose from: {', '.join(short_names)}."
         )
@@ -145,9 +209,5 @@ def _targets(model: PreTrainedModel, spec: AdapterSpec) -> list[str]:
 
 def _usual_for_ia3(linear: list[str]) -> list[str]:
     """In gated T5, T-Few scales the outputs of `wi_1`, which is to scale the inputs of `wo`."""
-    is_gated_t5 = any(_matches(name, "wi_1") for name in linear)
+    is_gated_t5 = any(matches(name, "wi_1") for name in linear)
     return [*_SCALED_OUTPUTS, *(() if is_gated_t5 else filter(_SCALED_INPUTS.fullmatch, linear))]
-
-
-def _matches(name: str, target: str) -> bool:
-    return name == target or name.endswith(f".{target}")

@@ -10,14 +10,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from orchestrator.models.adapter_names import name_without_adapter
-from orchestrator.models.adapters import (
-    adapted_layers,
-    add_adapter,
-    experts_left_out,
-    initial_values,
-    why_plain_peft_fails,
-)
+from orchestrator.models.adapters import adapted_layers, add_adapter, initial_values, why_plain_peft_fails
 from orchestrator.models.config import load_config
+from orchestrator.models.experts.balancing import take_over_balancing_loss
+from orchestrator.models.experts.layer import route_experts
+from orchestrator.models.experts.lora import adapted_experts
+from orchestrator.models.experts.targets import why_experts_are_left_out
 from orchestrator.models.heads import decoder_head, head_parameters, labels_in, make_classifier
 from orchestrator.models.network import Network
 from orchestrator.models.pretrained import PretrainedWeights
@@ -96,6 +94,7 @@ class ModelLoader:
         slots = {name_without_adapter(name): slot for name, slot in self.model.state_dict(keep_vars=True).items()}
         adapted = {f"{name}.weight": layer for name, layer in adapted_layers(self.model).items()}
         quantized, trained = quantized_weights(self.model), {slots[name]: read for name, read in self.trained.items()}
+        experts = adapted_experts(self.model)
         for name, value in self.base_values():
             slot = slots[name]
             if not isinstance(slot, nn.Parameter):
@@ -110,6 +109,9 @@ class ModelLoader:
                 for parameter, initial in initial_values(name, adapted[name], base, self._job.train.seed):
                     yield parameter, trained[parameter]() if parameter in trained else initial
                 del base
+            if name in experts:
+                for parameter, initial in experts[name].initial_values(self._job.train.seed):
+                    yield parameter, trained[parameter]() if parameter in trained else initial
             yield slot, value
 
     def _new_weights(self, emit: Listener) -> Weights:
@@ -171,14 +173,12 @@ def _adapt(
     """Gives the weights of `adapter.path`."""
     trained = TrainedAdapter(job.adapter.path) if job.adapter and job.adapter.path else None
     if job.adapter:
-        add_adapter(model, job.adapter, trained)
-    if job.adapter and not trained and (share := experts_left_out(model, job.adapter)):
-        adapted = sorted({name.rpartition(".")[2] for name in adapted_layers(model)})
-        message = (
-            f"The adapter leaves out this model's experts, which are {share:.0%} of its weights and no linear layers. "
-            f"It adapts only {', '.join(adapted)}. To train the experts, remove the adapter."
-        )
-        emit(Notice(message=message, warning=True))
+        add_adapter(model, job.adapter, trained, bool(job.model.skip_experts))
+        message = why_experts_are_left_out(model, job.adapter)
+        if message and not trained and not job.model.skip_experts:
+            emit(Notice(message=message, warning=True))
+    route_experts(model)
+    take_over_balancing_loss(model)
     if reason := why_plain_peft_fails(model):
         advice = "Outside this tool, use the model from 'orchestrator export --merge'."
         emit(Notice(message=f"Plain {reason}. {advice}", warning=True))

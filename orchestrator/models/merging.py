@@ -8,6 +8,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from orchestrator.models.adapter_names import NAME, is_adapter_weight, name_without_adapter
 from orchestrator.models.adapters import adapted_layers
+from orchestrator.models.experts.lora import adapted_experts
 from orchestrator.models.loading import ModelLoader
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.saving import Whole
@@ -25,6 +26,8 @@ def merged_tensors(loader: ModelLoader) -> dict[str, LazyTensor]:
     model = loader.model
     stream = _Stream(loader.base_values())
     layers = adapted_layers(model)
+    experts = adapted_experts(model)
+    trained = {model.get_parameter(name): reader for name, reader in loader.trained.items()}
     quantized = quantized_weights(model)
     if any(hasattr(layer.get_base_layer(), "operands") for layer in layers.values()):
         raise JobError("an adapter cannot be merged into weights that are rounded to three values. Leave out --merge.")
@@ -40,7 +43,9 @@ def merged_tensors(loader: ModelLoader) -> dict[str, LazyTensor]:
             value = weight.unpack(weight.pack(value, value.device))
         value = value.to(loader.dtype)
         layer_name, _, kind = name.rpartition(".")
-        if layer_name in layers:
+        if lora := experts.get(name):
+            value = lora.merged(value, trained[lora.a](), trained[lora.b]())
+        elif layer_name in layers:
             value = _merged(value.float(), kind, layer_name, layers[layer_name], loader.trained)
         return value.to(loader.dtype).contiguous()
 

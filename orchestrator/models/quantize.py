@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.adapter_names import name_without_adapter
+from orchestrator.models.experts.structure import expert_matrices, fused_experts, router_parts
 from orchestrator.models.families.table import UNQUANTIZED_LAYERS
 from orchestrator.models.pretrained import PretrainedWeights
 from orchestrator.models.quantization.bitsandbytes import NF4, kernels
@@ -62,11 +63,14 @@ def quantize_model(model: PreTrainedModel, job: Job, stored: PretrainedWeights |
     if wants_nf4:
         kernels()
     mispredicted = []
+    # A router is small, and rounding it would send tokens to other experts.
+    spared = set(fused_experts(model).values()) if job.model.skip_experts else router_parts(model)
     for candidate in list(_candidates(model)):
         parameter = candidate.parameter
         weight = QuantizedWeight(NF4, parameter.shape, parameter.dtype, candidate.transposed)
         if published is None or (wants_nf4 and published.leaves_to_nf4(candidate.module_name, candidate.is_experts)):
-            _install(model, candidate, weight)
+            if candidate.module not in spared:
+                _install(model, candidate, weight)
             continue
         predicted = published.quantizes(candidate.module_name, candidate.is_experts)
         # The config does not tell whether gate and up are stored apart, which changes only the number of scales.
@@ -121,6 +125,9 @@ def _candidates(model: PreTrainedModel) -> Iterator[_Candidate]:
         candidate = _Candidate(path, module, "weight", transposed=isinstance(module, Conv1D))
         if candidate.module_name.rpartition(".")[2] not in UNQUANTIZED_LAYERS:
             yield candidate
+    for matrix in expert_matrices(model):
+        if not matrix.parameter.requires_grad:
+            yield _Candidate(matrix.owner_name, matrix.owner, matrix.attribute, matrix.is_transposed)
 
 
 def _install(model: PreTrainedModel, candidate: _Candidate, weight: QuantizedWeight) -> None:

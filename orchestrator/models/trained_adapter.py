@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from orchestrator.models.adapter_names import name_in_peft_file
+from orchestrator.models.adapter_names import matches, name_in_peft_file, name_without_adapter
+from orchestrator.models.experts.structure import ExpertMatrix, expert_matrices
 from orchestrator.models.heads import head_parameters, labels_in
 from orchestrator.models.weight_files import Reader, stored_tensors
 from orchestrator.spec.errors import JobError
-from orchestrator.spec.trained_adapter import CONFIG, is_t_few_file, stored_json, weight_file
+from orchestrator.spec.trained_adapter import CONFIG, PATTERNS, is_t_few_file, stored_json, weight_file
 
 _PREFIX = "base_model.model."
 _ADAPTER_WEIGHT = re.compile(rf"{_PREFIX}(.+)\.(lora_[AB]\.weight|lora_magnitude_vector|ia3_l)")
@@ -33,15 +34,37 @@ class TrainedAdapter:
             holds = f"also holds {others[0]}, which is no adapter's weight" if others else "holds no adapter's weights"
             raise JobError(f"adapter.path: {path} {holds}. Merge it into its model, and name that in model.path.")
         self.has_head = any(_HEAD.search(name) for name in self._stored)
-        self.made_for: str | None = (stored_json(path, CONFIG) or {}).get("base_model_name_or_path")
+        config = stored_json(path, CONFIG) or {}
+        self.made_for: str | None = config.get("base_model_name_or_path")
+        self.patterns = {key: config[key] for key in PATTERNS if config.get(key)}
+        """PEFT's own ranks and alphas for some matrices. It doubles both where gate and up are one matrix."""
+        self._target_parameters: list[str] = config.get("target_parameters") or []
 
     def is_input_scaled(self, layer: str) -> bool:
         """IA3 scales either the inputs or the outputs of a layer."""
         return self._stored[f"{_PREFIX}{layer}.ia3_l"]().shape[0] == 1
 
-    def require_layers_of(self, model: PreTrainedModel) -> None:
-        if missing := sorted(set(self.layers) - dict(model.named_modules()).keys()):
+    def targets_in(self, model: PreTrainedModel) -> tuple[list[str], list[ExpertMatrix]]:
+        """Returns the linear layers that it adapts, by their full names, and the matrices of fused experts."""
+        of_experts = {matrix.name: matrix for matrix in expert_matrices(model)}
+        matrices = []
+        for name, _ in model.named_parameters():
+            if not any(matches(name, target) for target in self._target_parameters):
+                continue
+            if name not in of_experts:
+                raise JobError(
+                    f"adapter.path: {self._path} adapts the parameter {name}, which is no matrix of a mixture's "
+                    "experts. Merge it into its model in PEFT, and name that in model.path."
+                )
+            matrices.append(of_experts[name])
+        # PEFT nests one wrapper for each adapted matrix around the experts' module.
+        wrappers = [name for name in self.layers if any(name_without_adapter(name) == it.owner_name for it in matrices)]
+        if len(wrappers) != len(matrices):
+            raise self._for_another_model(f"it has weights for {len(wrappers)} of {len(matrices)} matrices of experts")
+        layers = [name for name in self.layers if name not in wrappers]
+        if missing := sorted(set(layers) - dict(model.named_modules()).keys()):
             raise self._for_another_model(f"it adapts {missing[0]}, which this one lacks")
+        return layers, matrices
 
     def weights_for(self, model: PreTrainedModel) -> dict[str, Reader]:
         """`model` has the adapter's layers. A head is taken along only if it has the same labels."""

@@ -123,6 +123,12 @@ class Job(Section):
             raise ValueError("model.quantization: 4-bit weights cannot be trained; set adapter: lora, or remove it")
         return self
 
+    @model_validator(mode="after")
+    def _only_an_adapter_skips_experts(self) -> Self:
+        if self.model.skip_experts and self.adapter is None:
+            raise ValueError("model.skip_experts needs an adapter, as all weights train without one; remove the key")
+        return self
+
     @classmethod
     def load(cls, path: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> "Job":
         """Reads a job file, with dotted overrides such as `{"train.seed": 1}`."""
@@ -159,6 +165,12 @@ class Job(Section):
         }
         adapter, task = self.adapter and self.adapter.with_defaults(), self.task.with_defaults()
         return self.model_copy(update={"task": task, "adapter": adapter, "train": self.train.model_copy(update=train)})
+
+    def with_skip_experts(self, default: bool) -> "Job":
+        """Writes out `model.skip_experts`, if the job has an adapter and leaves that key open."""
+        if self.adapter is None or self.model.skip_experts is not None:
+            return self
+        return self.model_copy(update={"model": self.model.model_copy(update={"skip_experts": default})})
 
     def with_labels(self, labels: list[str] | None) -> "Job":
         return self.model_copy(update={"task": self.task.model_copy(update={"labels": labels})}) if labels else self

@@ -15,7 +15,11 @@ class ModelSpec(Section):
     init: Literal["pretrained", "random"] = "pretrained"
     """`random` trains from the config alone, with a vocabulary as large as the tokenizer's."""
     quantization: Literal["none", "nf4"] = "none"
-    """`nf4` keeps the frozen linear layers in 4 bits. It needs an adapter, and changes what is learned a little."""
+    """`nf4` keeps the frozen linear layers and experts in 4 bits. It needs an adapter, and changes what is learned a
+    little."""
+    skip_experts: bool | None = None
+    """Keeps the adapter and `model.quantization` off the experts of a mixture (MoE). Default: false, and true for a run
+    of the first release, which could do no other."""
     config: dict[str, Any] = Field(default_factory=dict)
     """Overrides of the model's config, such as its dropout."""
     tokenizer: str | None = None
@@ -36,8 +40,9 @@ class AdapterSpec(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """LoRA and DoRA: dropout on the adapter's input. Default: 0."""
     targets: Annotated[list[str], Field(min_length=1)] | None = None
-    """Names of the layers to adapt. Default: for LoRA and DoRA every linear layer but the head; for IA3 the keys,
-    values and feed-forward activations. In Mamba, `in_proj` and `x_proj`. The experts of a mixture are not adapted."""
+    """Names of the layers to adapt. Default: for LoRA and DoRA every linear layer but the head and routers, and for
+    LoRA also a mixture's `experts`; for IA3 the keys, values and feed-forward activations. In Mamba, `in_proj` and
+    `x_proj`."""
     path: Annotated[str, Field(min_length=1)] | None = None
     """A trained adapter to start from: a PEFT folder or hub id, a finished run, or a T-Few `.pt` file. It gives the
     type, rank, alpha and targets, and unless the job names others, the tokenizer, chat template and stop tokens."""

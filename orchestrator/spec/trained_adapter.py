@@ -9,12 +9,14 @@ from orchestrator.spec.errors import JobError, RunError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+PATTERNS = ("rank_pattern", "alpha_pattern")
 
 # The keys of PEFT's config that are read here, that the weights' names show, or that mattered only while the adapter
 # was made. Any other that is set changes what it computes, so one that PEFT adds later is refused and not ignored.
 _UNDERSTOOD = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "init_lora_weights"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "bias"),
+    *("target_parameters", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("fan_in_fan_out", "bias"),
     *("modules_to_save", "ensure_weight_tying", "lora_dropout", "qalora_group_size", "megatron_core"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "runtime_config"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
@@ -77,7 +79,10 @@ def stored_settings(path: str) -> dict[str, Any]:
     if kind != "LORA" or type(rank) is not int or rank < 1 or not isinstance(alpha, int | float):
         raise JobError(f"adapter.path: {path} is no LoRA, DoRA or IA3 adapter (its type is {kind}). Use one of those.")
     _refuse_changed_base(path, config.get("init_lora_weights"))
-    if options := [key for key, value in config.items() if value and key not in _UNDERSTOOD]:
+    understood = set(_UNDERSTOOD)
+    if config.get("target_parameters") and not config.get("use_rslora"):
+        understood.update(PATTERNS)  # PEFT itself sets these for a mixture's experts
+    if options := [key for key, value in config.items() if value and key not in understood]:
         raise JobError(f"adapter.path: {path} uses {options[0]}, which is not supported. Merge it into its model.")
     alpha *= math.sqrt(rank) if config.get("use_rslora") else 1  # which divides by the rank's root
     return {"type": "dora" if config.get("use_dora") else "lora", "rank": rank, "alpha": float(alpha)}

@@ -119,7 +119,7 @@ def test_each_weight_is_quantized_before_it_is_sharded_and_the_next_is_read(nf4_
 
 def test_experts_that_stay_large_are_told_of(tiny_job):
     events = []
-    ModelLoader(tiny_job(NF4_LORA, "mixtral"), events.append)
+    ModelLoader(tiny_job(NF4_LORA | {"model.skip_experts": True}, "mixtral"), events.append)
     assert any(isinstance(event, Notice) and "in 4 bits" in event.message for event in events)
 
 

@@ -222,6 +222,6 @@ def test_an_adapter_that_leaves_out_the_experts_says_so(tiny_job, train):
         run = train(tiny_job({"adapter": adapter, "train.steps": 1, "data.eval": None}, "mixtral"))
         return [it["message"] for it in run.summary["findings"]["notices"] if "experts" in it["message"]]
 
-    (warning,) = warnings("lora")
+    (warning,) = warnings("dora")
     assert "adapts only k_proj, o_proj, q_proj, v_proj" in warning
     assert not warnings({"type": "lora", "targets": ["q_proj"]})
