@@ -13,6 +13,8 @@ FORMAT = 1
 
 
 class Stored(BaseModel):
+    """The base of every JSON file that we store."""
+
     format: int = FORMAT
 
     @classmethod
@@ -25,11 +27,11 @@ class Stored(BaseModel):
 
 
 def stored_content(file: Location) -> dict[str, Any]:
-    """The JSON as it was stored, without the defaults of fields that were added since."""
+    """Returns the JSON as it was stored, without the defaults of fields that were added since."""
     content = json.loads(file.read())
-    version = content.get("format") if isinstance(content, dict) else None
-    if not isinstance(version, int):
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError("it names no format")
+    version = content["format"]
     if version > FORMAT:
         raise JobError(f"{file} is in format {version}, and this release reads up to {FORMAT}. Upgrade orchestrator.")
     return content

@@ -18,13 +18,15 @@ class Journal:
         self._flushed_at = 0.0
 
     def append(self, line: str) -> None:
-        """After an OSError the line is still held, and goes out with the next."""
+        """Adds a line. After an OSError the line is still held, and goes out with the next."""
         self._content += f"{line}\n".encode(errors="replace")
         if self._file.is_local or time.monotonic() - self._flushed_at > _UPLOAD_SECONDS:
             self.flush()
 
     def flush(self, *, durably: bool = False) -> None:
-        stored, self._stored, self._flushed_at = self._stored, None, time.monotonic()
+        stored = self._stored
+        self._stored = None  # until the write has succeeded
+        self._flushed_at = time.monotonic()
         if self._file.is_local and stored is not None:
             with self._file.local_path.open("ab") as file:
                 file.write(self._content[stored:])

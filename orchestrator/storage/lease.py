@@ -1,4 +1,4 @@
-"""Who owns a run folder. The owner renews its claim every few seconds; one that is not renewed lapses."""
+"""The lock on a run folder. Its owner renews it every few seconds, and a lock that is not renewed expires."""
 
 import os
 import socket
@@ -26,23 +26,24 @@ _SETTLE_SECONDS = 0.5
 
 
 class Owner(Stored):
+    """The content of the lock file."""
+
     token: str
     host: str
     machine: str
-    """Equal for processes that see the same process ids."""
+    """It is equal for processes that see the same process ids."""
     pid: int
     started: float
     renewed: float
 
     def is_alive(self) -> bool | None:
-        """None when only its renewals can tell: it runs elsewhere, or is an earlier claim of this very process."""
+        """Returns None when only its renewals can tell: it runs elsewhere, or is an earlier lock of this process."""
         if self.machine != _this_machine() or self.pid == os.getpid():
             return None
         try:
             process = psutil.Process(self.pid)
-            return (
-                abs(process.create_time() - self.started) < LAPSE_SECONDS and process.status() != psutil.STATUS_ZOMBIE
-            )
+            is_same_process = abs(process.create_time() - self.started) < LAPSE_SECONDS  # ids are reused
+            return is_same_process and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
@@ -55,10 +56,14 @@ def read_owner(folder: Location) -> Owner | None:
 
 
 def live_owner(folder: Location) -> Owner | None:
-    if (owner := read_owner(folder)) is None:
+    """Returns the folder's owner, unless there is none, it has died or its lock has expired."""
+    owner = read_owner(folder)
+    if owner is None:
         return None
     alive = owner.is_alive()
-    return owner if alive or (alive is None and time.time() - owner.renewed < LAPSE_SECONDS) else None
+    if alive is None:
+        alive = time.time() - owner.renewed < LAPSE_SECONDS
+    return owner if alive else None
 
 
 def request_stop(folder: Location, owner: Owner) -> None:
@@ -66,22 +71,28 @@ def request_stop(folder: Location, owner: Owner) -> None:
 
 
 def stop_owner(folder: Location, status: str) -> None:
-    """Waits until it has let go."""
-    if (owner := live_owner(folder)) is None:
+    """Asks the folder's owner to stop, and waits until it has released the lock."""
+    owner = live_owner(folder)
+    if owner is None:
         raise JobError(f"{folder} is not running; it is {status}.")
     request_stop(folder, owner)
-    while (now := live_owner(folder)) and now.token == owner.token:
+    while True:
+        current = live_owner(folder)
+        if current is None or current.token != owner.token:
+            return
         time.sleep(RENEW_SECONDS / 4)
 
 
 class Lease:
-    """Holds the folder while it is entered. `on_stop` is called when someone asks the owner to stop."""
+    """Locks the folder while it is entered. `on_stop` is called when someone asks the owner to stop."""
 
     def __init__(self, folder: Location, emit: Listener, on_stop: Callable[[], None]) -> None:
-        self._folder, self._emit, self._on_stop = folder, emit, on_stop
+        self._folder = folder
+        self._emit = emit
+        self._on_stop = on_stop
         self._token = uuid.uuid4().hex
         self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._keep, daemon=True)
+        self._heartbeat = threading.Thread(target=self._keep_renewing, daemon=True)
         self.lost = False
         """Another process has taken the folder, after this one was silent for too long."""
 
@@ -94,15 +105,16 @@ class Lease:
                 f"output.path: cannot write to {self._folder}: {describe(error)}. {remedy_for(error)}, or name another."
             ) from None
         time.sleep(_SETTLE_SECONDS)  # of two that found it free at once, the later writer wins
-        if (owner := read_owner(self._folder)) and owner.token != self._token:
+        owner = read_owner(self._folder)
+        if owner and owner.token != self._token:
             raise self._refusal(owner)
-        self._renewer.start()
+        self._heartbeat.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._renewer.join()
-        with suppress(OSError):  # then it lapses
+        self._heartbeat.join()
+        with suppress(OSError):  # then the lock expires
             if self.is_held():
                 (self._folder / STOP_FILE).remove()
                 (self._folder / OWNER_FILE).remove()
@@ -113,19 +125,26 @@ class Lease:
         return not self.lost
 
     def _wait_until_free(self) -> None:
-        # Watching for a renewal, rather than reading its time, needs no agreement between clocks.
-        first, deadline = read_owner(self._folder), time.monotonic() + LAPSE_SECONDS
-        if first is None or (alive := first.is_alive()) is False:
+        first = read_owner(self._folder)
+        if first is None:
             return
+        alive = first.is_alive()
         if alive:
             raise self._refusal(first)
-        self._emit(Phase(title=f"Waiting up to {LAPSE_SECONDS:.0f} s for the claim of {first.host} to lapse"))
-        while time.monotonic() < deadline and (owner := read_owner(self._folder)):
+        if alive is False:
+            return
+        # Watching for a renewal, rather than reading its time, needs no agreement between clocks.
+        deadline = time.monotonic() + LAPSE_SECONDS
+        self._emit(Phase(title=f"Waiting up to {LAPSE_SECONDS:.0f} s for the lock of {first.host} to expire"))
+        while time.monotonic() < deadline:
+            owner = read_owner(self._folder)
+            if owner is None:
+                return
             if owner != first:
                 raise self._refusal(owner)
             time.sleep(RENEW_SECONDS / 2)
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
             with suppress(OSError):  # storage may be away for a moment
                 if not self.is_held():

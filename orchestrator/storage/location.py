@@ -1,4 +1,4 @@
-"""A file or folder, on the local disk or in an object store, whose passing faults are waited out here."""
+"""A file or folder, on the local disk or in an object store. Requests to a store are retried here."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ _OPTIONS = {"gs": _GCS_OPTION, "gcs": _GCS_OPTION, "s3": _S3_OPTION}
 
 
 def filesystem_of(location: str) -> tuple[fs.FileSystem, str]:
-    """The filesystem that holds a path or URI, and the path within it."""
+    """Returns the filesystem that holds a path or URI, and the path within it."""
     if not is_uri(location):
         return fs.LocalFileSystem(), str(Path(location).absolute())
     try:
@@ -36,7 +36,9 @@ def _with_our_options(uri: str) -> str:
     option = _OPTIONS.get(uri.partition("://")[0])
     if option is None or f"{option.partition('=')[0]}=" in uri:
         return uri
-    return f"{uri}{'&' if '?' in uri else '?'}{option}"
+    if "?" in uri:
+        return f"{uri}&{option}"
+    return f"{uri}?{option}"
 
 
 def require_bucket(location: str, key: str) -> None:
@@ -65,7 +67,10 @@ class Location:
         return Location(self.root, (*self.parts, name))
 
     def __str__(self) -> str:
-        return "/".join((self.root.partition("?")[0].rstrip("/") if is_uri(self.root) else self.root, *self.parts))
+        root = self.root
+        if is_uri(root):
+            root = root.partition("?")[0].rstrip("/")
+        return "/".join((root, *self.parts))
 
     @property
     def name(self) -> str:
@@ -97,7 +102,7 @@ class Location:
     def children(self) -> list["Location"]:
         # Arrow's listing of GCS leaves out folders that have no marker object, so all that lies below is listed.
         selector = fs.FileSelector(self._path, allow_not_found=True, recursive=self._filesystem.type_name == "gcs")
-        found = self._ask(partial(self._filesystem.get_file_info, selector))
+        found = self._request(partial(self._filesystem.get_file_info, selector))
         names = {info.path.removeprefix(self._path).lstrip("/").partition("/")[0] for info in found}
         return [self / name for name in sorted(names)]
 
@@ -121,7 +126,7 @@ class Location:
 
     @contextmanager
     def create(self) -> Iterator[pa.NativeFile]:
-        """A stream to write to. No part of a file is left after an error, nor on a local disk after a power cut."""
+        """Yields a stream to write to. An error, or on a local disk a power cut, leaves no part of a file."""
         if not self.is_local:
             # The bytes wait in a file without a name, so that the upload can be repeated and a kill leaves nothing.
             with tempfile.TemporaryFile() as spool:
@@ -139,7 +144,8 @@ class Location:
             unfinished.unlink(missing_ok=True)
 
     def write(self, content: str | bytes | pa.Buffer) -> None:
-        content = content.encode() if isinstance(content, str) else content
+        if isinstance(content, str):
+            content = content.encode()
         if self.is_local:
             self.write_blocks(lambda: [content])
         else:
@@ -158,7 +164,7 @@ class Location:
 
     def remove(self) -> None:
         """Removes a file, or a folder with all that it holds. What is not there is no error."""
-        self._ask(self._remove)
+        self._request(self._remove)
 
     def _remove(self) -> None:
         kind = self._filesystem.get_file_info(self._path).type
@@ -168,8 +174,10 @@ class Location:
             elif kind != fs.FileType.NotFound:
                 self._filesystem.delete_file(self._path)
 
-    def _ask(self, request: Callable[[], Result]) -> Result:
-        return request() if self.is_local else with_retries(request)
+    def _request(self, request: Callable[[], Result]) -> Result:
+        if self.is_local:
+            return request()
+        return with_retries(request)
 
     @property
     def _filesystem(self) -> fs.FileSystem:
@@ -180,4 +188,4 @@ class Location:
         return "/".join((_filesystem_of(self.root)[1].rstrip("/"), *self.parts))
 
     def _info(self) -> fs.FileInfo:
-        return self._ask(partial(self._filesystem.get_file_info, self._path))
+        return self._request(partial(self._filesystem.get_file_info, self._path))

@@ -8,32 +8,34 @@ from orchestrator.spec.events import Event, LibraryLog, Notice, Phase
 from orchestrator.storage.journal import Journal
 from orchestrator.storage.location import Location
 
-_MOST_CHATTER = 2**24  # characters from one start, so that a library that repeats itself cannot fill the disk
+_MOST_CHARACTERS = 2**24  # from one start, so that a library that repeats itself cannot fill the disk
 
 
 class Log:
-    """A listener. It holds its lines back until the run owns the folder, and never fails a run."""
+    """A listener that writes the log. It buffers its lines until the run owns the folder, and never fails a run."""
 
     def __init__(self, file: Location) -> None:
         self._file = file
-        self._early: list[str] = []
+        self._pending: list[str] = []
         self._journal: Journal | None = None
         self._characters = 0
 
     def __call__(self, event: Event) -> None:
         match event:
-            case LibraryLog() if self._characters > _MOST_CHATTER:
+            case LibraryLog() if self._characters > _MOST_CHARACTERS:
                 return
             case LibraryLog(text=text) | Notice(message=text) | Phase(title=text, done=None):
                 self._characters += len(text)
-                self._early.append(f"{time.strftime('%F %T')} {text}")
-        while self._journal and self._early:
+                self._pending.append(f"{time.strftime('%F %T')} {text}")
+        while self._journal and self._pending:
             with suppress(OSError):
-                self._journal.append(self._early.pop(0))
+                self._journal.append(self._pending.pop(0))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        self._journal = journal = Journal(self._file, self._file.read() if self._file.exists() else b"")
+        earlier = self._file.read() if self._file.exists() else b""
+        journal = Journal(self._file, earlier)
+        self._journal = journal
         try:
             yield
         finally:

@@ -21,13 +21,17 @@ _QUIET_SECONDS = 60
 
 
 class Recorder:
-    """A listener. Storage that fails in mid-run gives a warning, and training goes on."""
+    """A listener that keeps the run folder up to date. If storage fails in mid-run, it warns and training goes on."""
 
     def __init__(
         self, folder: RunFolder, summary: Summary, job: Job, owns: Callable[[], bool], emit: events.Listener
     ) -> None:
-        self._folder, self.summary, self._owns, self._emit = folder, summary, owns, emit
-        self._keep, self.goal = job.output.keep, goal_of(job)
+        self.summary = summary
+        self.goal = goal_of(job)
+        self._folder = folder
+        self._owns = owns
+        self._emit = emit
+        self._keep = job.output.keep
         self._lines = folder.metrics()
         self._metrics = Journal(folder.metrics_file, json_lines(self._lines))
         self._shares: dict[int, list[events.ShareWritten]] = defaultdict(list)
@@ -44,31 +48,36 @@ class Recorder:
         self._shares.clear()
         self._first_timed = len(self._lines) + 1
         summary = self.summary
-        summary.status, summary.error, summary.steps, summary.stopped_early = "running", None, step, False
+        summary.status = "running"
+        summary.error = None
+        summary.steps = step
+        summary.stopped_early = False
         summary.evaluations = [evaluation for evaluation in summary.evaluations if evaluation.step <= step]
-        summary.eval = next((it for it in reversed(summary.evaluations) if not it.earlier_data), None)
+        summary.eval = next((each for each in reversed(summary.evaluations) if not each.earlier_data), None)
         summary.model_step = None
         summary.skipped_steps = sum(line["skipped"] for line in self._lines)
         self._guarded(lambda: remove_partial_files(self._folder.model))
         self._guarded(self._save)
 
     def costs(self, earlier_data: str | None = None) -> dict[int, float]:
-        """The cost of each evaluated step. Only evaluations on the same data compare: by default, on today's."""
-        return {it.step: self.goal.cost(it) for it in self.summary.evaluations if it.earlier_data == earlier_data}
+        """Returns the cost of each evaluated step. Only evaluations on the same data compare: by default, today's."""
+        comparable = (each for each in self.summary.evaluations if each.earlier_data == earlier_data)
+        return {evaluation.step: self.goal.cost(evaluation) for evaluation in comparable}
 
     def checkpoints_by_merit(self) -> list[int]:
-        """The steps of the evaluated checkpoints, the best first."""
+        """Returns the steps of the evaluated checkpoints, the best first."""
         stored = self._folder.checkpoints.steps()
         return [step for step in self._ranking() if step in stored]
 
     def _ranking(self) -> list[int]:
-        """Until there is an evaluation on today's data, it goes by the data of the latest one."""
+        """Ranks the evaluated steps. Until there is an evaluation on today's data, the latest one's data counts."""
         if not self.summary.evaluations:
             return []
         return by_merit(self.costs() or self.costs(self.summary.evaluations[-1].earlier_data))
 
     def finish(self, status: Status, error: str | None = None) -> None:
-        self.summary.status, self.summary.error = status, error and with_users_paths(error)
+        self.summary.status = status
+        self.summary.error = error and with_users_paths(error)
         if error is None:
             self._guarded(lambda: self._prune(self.summary.steps))  # an earlier start may have been killed before it
             with_retries(self._save)
@@ -86,18 +95,20 @@ class Recorder:
             case events.ShareWritten():
                 return self._record_share(event)
             case events.Planned():
-                summary.plan, summary.predicted_memory_bytes = event.plan, event.predicted_memory_bytes
+                summary.plan = event.plan
+                summary.predicted_memory_bytes = event.predicted_memory_bytes
                 summary.peak_memory_bytes = None
                 stored = {"format": FORMAT, **event.plan.model_dump(), "reason": event.reason}
                 self._folder.plan_file.write(to_json(stored, indent=2) + "\n")
             case events.Evaluated(moment="before"):
                 summary.eval_before = Evaluation.of(event)
             case events.Evaluated(moment="best"):
-                summary.eval, summary.model_step = Evaluation.of(event), event.step
+                summary.eval = Evaluation.of(event)
+                summary.model_step = event.step
             case events.Evaluated():
                 summary.eval = Evaluation.of(event)
-                others = (it for it in summary.evaluations if it.step != event.step or it.earlier_data)
-                summary.evaluations = sorted([*others, summary.eval.in_brief()], key=lambda it: it.step)
+                others = (each for each in summary.evaluations if each.step != event.step or each.earlier_data)
+                summary.evaluations = sorted([*others, summary.eval.in_brief()], key=lambda each: each.step)
             case events.StoppedEarly():
                 summary.stopped_early = True
             case events.Recovered():
@@ -112,21 +123,25 @@ class Recorder:
     def _record_step(self, event: events.Stepped) -> None:
         line = event.model_dump(exclude={"steps"})
         self._lines.append(line)
-        self.summary.steps, self.summary.peak_memory_bytes = event.step, event.peak_memory_bytes
+        self.summary.steps = event.step
+        self.summary.peak_memory_bytes = event.peak_memory_bytes
         self.summary.skipped_steps += event.skipped
         self._metrics.append(to_json(line))
 
     def _record_share(self, share: events.ShareWritten) -> None:
-        step, checkpoints = share.progress.step, self._folder.checkpoints
+        """Commits a checkpoint once every rank has written its part."""
+        step = share.progress.step
+        checkpoints = self._folder.checkpoints
         self._shares[step].append(share)
         if len(self._shares[step]) < share.ranks or not with_retries(self._owns):
             return
         shares = sorted(self._shares.pop(step), key=lambda each: each.rank)
         self.summary.checkpoint_seconds += max(each.stalled_seconds for each in shares)
-        if error := next((each.error for each in shares if each.error), None):
+        errors = [each.error for each in shares if each.error]
+        if errors:
             with suppress(OSError):
                 checkpoints.discard(step)
-            message = f"The checkpoint of step {step} could not be written ({error}). Earlier ones are intact."
+            message = f"The checkpoint of step {step} could not be written ({errors[0]}). Earlier ones are intact."
             self._warn("checkpoint", message)
             return
         with_retries(self._save)  # first, so that no checkpoint is ahead of the metrics
@@ -136,16 +151,19 @@ class Recorder:
 
     def _prune(self, newest: int) -> None:
         """Keeps the latest checkpoints, and the best on each version of the evaluation data."""
-        stored, best = self._folder.checkpoints.steps(), []
-        for data in {it.earlier_data for it in self.summary.evaluations}:
+        stored = self._folder.checkpoints.steps()
+        best = []
+        for data in {evaluation.earlier_data for evaluation in self.summary.evaluations}:
             best += [step for step in by_merit(self.costs(data)) if step in stored][:1]
         self._folder.checkpoints.prune(newest, self._keep, also=best)
 
     def _save(self) -> None:
         if not self._owns():
             return
-        if timed := self._lines[self._first_timed :]:
-            tokens, seconds = (sum(line[key] for line in timed) for key in ("tokens", "seconds"))
+        timed = self._lines[self._first_timed :]
+        if timed:
+            tokens = sum(line["tokens"] for line in timed)
+            seconds = sum(line["seconds"] for line in timed)
             self.summary.tokens_per_second = tokens / seconds
         self.summary.best_step = next(iter(self._ranking()), None)
         self._metrics.flush(durably=True)

@@ -1,4 +1,4 @@
-"""Waiting out storage that is briefly away, and not waiting for what cannot get better."""
+"""Retries storage that is briefly unavailable, and explains the errors that no retry can mend."""
 
 import errno
 import re
@@ -13,13 +13,14 @@ Result = TypeVar("Result")
 
 PAUSES = (0.5, 1, 2, 4, 8)
 
-_INCURABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG}
+_PERMANENT = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG}
 # Arrow gives these no errno, so only the client's name for the error tells them from an outage.
 _REFUSED_BY_A_STORE = re.compile(
     r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|MISSING_AUTHENTICATION_TOKEN)"
     r"|google::cloud::Status\((PERMISSION_DENIED|UNAUTHENTICATED)"
 )
 _NO_BUCKET = re.compile(r"AWS Error NO_SUCH_BUCKET|Bucket '.*' not found")
+_GOOGLE_STATUS = re.compile(r"google::cloud::Status\((.*?)(,? error_info=|\)\. Detail: |\)$)", re.DOTALL)
 
 
 class StorageAwayError(OSError):
@@ -35,13 +36,14 @@ def with_retries(action: Callable[[], Result]) -> Result:
         except StorageAwayError:
             raise
         except OSError as error:
-            if error.errno in _INCURABLE:
+            if error.errno in _PERMANENT:
                 raise
             if _REFUSED_BY_A_STORE.search(str(error)):
                 raise PermissionError(errno.EACCES, describe(error)) from error
             if _NO_BUCKET.search(str(error)):
                 raise FileNotFoundError(errno.ENOENT, describe(error)) from error
-            if (pause := next(pauses, None)) is None:
+            pause = next(pauses, None)
+            if pause is None:
                 raise StorageAwayError(error.errno, describe(error), error.filename) from error
         time.sleep(pause)
 
@@ -49,7 +51,8 @@ def with_retries(action: Callable[[], Result]) -> Result:
 def describe(error: OSError) -> str:
     """Returns the cause in one line, without pyarrow's wrapping."""
     text = error.strerror or str(error)
-    if from_google := re.search(r"google::cloud::Status\((.*?)(,? error_info=|\)\. Detail: |\)$)", text, re.DOTALL):
+    from_google = _GOOGLE_STATUS.search(text)
+    if from_google:
         return " ".join(from_google[1].split())
     return text.rpartition("Detail: ")[2].rstrip(". ")
 
@@ -64,6 +67,7 @@ def remedy_for(error: OSError) -> str:
 
 @contextmanager
 def explaining_storage(place: object) -> Iterator[None]:
+    """Turns an OSError into a message that names the place and the remedy."""
     try:
         yield
     except OSError as error:

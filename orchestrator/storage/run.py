@@ -12,7 +12,7 @@ from orchestrator.storage.run_folder import RunFolder, Status
 
 
 class Run:
-    """Reads the folder anew at each access, so it can follow a run that is under way."""
+    """A run. Its folder is read anew at each access, so this can follow a run that is under way."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path: str = anchor(path, Path.cwd())

@@ -22,14 +22,23 @@ from orchestrator.storage.formats import Stored
 from orchestrator.storage.lease import OWNER_FILE, live_owner
 from orchestrator.storage.location import Location
 
-LOG_FILE, REPORT_FILE = "orchestrator.log", "report.html"
+LOG_FILE = "orchestrator.log"
+REPORT_FILE = "report.html"
 TRAINED_WITH_FILE = "trained_with.json"
 PARTIAL_FILES = f".*.{'[0-9a-f]' * 32}.partial"
 """A glob for the files that `Location.create` has not finished."""
 
 Status = Literal["running", "stopped", "failed", "finished", "dead"]
-Finite = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
-Format = TypeVar("Format", bound=Stored)
+StoredType = TypeVar("StoredType", bound=Stored)
+
+
+def _finite_or_none(value: float | None) -> float | None:
+    if value is None or not math.isfinite(value):
+        return None
+    return value
+
+
+Finite = Annotated[float | None, AfterValidator(_finite_or_none)]
 
 
 class Origin(BaseModel):
@@ -54,7 +63,7 @@ class Identity(Stored):
 
 
 class TrainedWith(Stored):
-    """Goes with a saved or exported model, for the jobs that start from it."""
+    """Settings that are stored beside a saved or exported model, for the jobs that start from it."""
 
     prompt_form: Literal["plain", "chat", "alpaca"]
     model_overrides: dict[str, Any]
@@ -62,7 +71,7 @@ class TrainedWith(Stored):
 
 
 class Evaluation(BaseModel, extra="allow"):
-    """Its further keys are the task's and the user's metrics."""
+    """The result of one evaluation. Its further keys are the task's and the user's metrics."""
 
     step: int
     loss: Finite
@@ -80,7 +89,8 @@ class Evaluation(BaseModel, extra="allow"):
 
     def after_change(self, old_data: str, new_data: str) -> "Evaluation":
         """Marks it when the run's evaluation data changes, and takes the mark off when its own data comes back."""
-        own_data, fields = self.earlier_data or old_data, self.model_dump(exclude={"earlier_data"})
+        own_data = self.earlier_data or old_data
+        fields = self.model_dump(exclude={"earlier_data"})
         if own_data != new_data:
             fields["earlier_data"] = own_data
         return Evaluation(**fields)
@@ -89,11 +99,13 @@ class Evaluation(BaseModel, extra="allow"):
         return {name: value for name, value in self if isinstance(value, float)}
 
     def in_brief(self) -> "Evaluation":
-        """Without what grows with the rows or the classes."""
+        """Returns a copy without what grows with the rows or the classes."""
         return Evaluation(**self.model_dump(exclude={"classes", "confusion", "samples"}), samples=[])
 
 
 class Summary(Stored):
+    """The content of `summary.json`."""
+
     status: Status = "running"
     error: Annotated[str, AfterValidator(without_credentials)] | None = None
     steps: int = 0
@@ -120,6 +132,8 @@ class Summary(Stored):
 
 
 class RunFolder:
+    """Knows where each file of a run is, and reads and writes them."""
+
     def __init__(self, path: str) -> None:
         self.location = Location(path)
         self.checkpoints = Checkpoints(self.location)
@@ -144,20 +158,21 @@ class RunFolder:
         return self.location / f"profile/worker-{rank}.json.gz"
 
     def refuse_if_foreign(self) -> None:
-        """A folder that holds anything but a run is never written to."""
+        """Refuses a folder that holds anything but a run, so that no other files are overwritten."""
         if self.location.is_file():
             raise JobError(f"output.path: {self.location} is a file. Name a folder.")
-        if (foreign := contents(self.location)) and self.identity() is None:
+        foreign = contents(self.location)
+        if foreign and self.identity() is None:
             raise JobError(
                 f"output.path: {self.location} holds other files, such as {foreign[0]}. Name a new or empty folder."
             )
 
     def has_trained(self) -> bool:
-        """Until a step is made there is nothing to lose, and the job may still change."""
+        """Tells whether a step was made. Until then there is nothing to lose, and the job may still change."""
         return self.identity_file.exists() and bool(self.metrics_file.size() or self.checkpoints.steps())
 
     def remove_if_unused(self) -> None:
-        """A job that was refused leaves no folder behind."""
+        """Removes a folder that holds only a log, so that a job that was refused leaves nothing behind."""
         with suppress(OSError):
             if all(child.name == self.log_file.name for child in self.location.children()):
                 self.log_file.remove()
@@ -175,10 +190,12 @@ class RunFolder:
         recorded = self.summary().status
         if running and recorded != "finished":
             return "running"
-        return "dead" if recorded == "running" else recorded
+        if recorded == "running":
+            return "dead"
+        return recorded
 
     def job_text(self) -> str:
-        """The first release could store a token in a URI, which is neither shown nor a reason to refuse the run."""
+        """Returns the stored job as text, without the token that the first release could store in a URI."""
         return without_credentials(self.job_file.read().decode(errors="replace"))
 
     def job(self) -> Job:
@@ -188,12 +205,13 @@ class RunFolder:
         return Job(**without_credentials_in_job(sections))
 
     def job_with_kept_code(self) -> Job:
-        """Its imports are the run's own copies."""
+        """Returns the job with the run's own copies of its imports."""
         job = self.job()
         kept = [self.code / code.name for code in job.imports]
         return job.model_copy(update={"imports": [Code(str(file), file.read().decode()) for file in kept]})
 
     def changed_code(self, job: Job) -> list[str]:
+        """Returns the names of the job's imports that differ from the run's copies."""
         kept = ((code, self.code / code.name) for code in job.imports)
         return [code.name for code, file in kept if file.exists() and file.read().decode() != code.text]
 
@@ -203,7 +221,7 @@ class RunFolder:
         self.job_file.write(with_users_paths(dump_job(job.model_dump(mode="json", exclude_none=True))))
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Without a last line that a crash has cut short."""
+        """Returns one mapping for each step, without a last line that a crash has cut short."""
         content = self.metrics_file.read() if self.metrics_file.exists() else b""
         try:
             return [json.loads(line) for line in content.split(b"\n")[:-1]]
@@ -215,7 +233,7 @@ class RunFolder:
 
 
 def contents(folder: Location) -> list[str]:
-    """The names in it, but for hidden ones and those that any start leaves."""
+    """Returns the names in a folder, but for hidden ones and those that any start leaves."""
     names = (child.name for child in folder.children())
     return [name for name in names if name not in (OWNER_FILE, LOG_FILE) and not name.startswith(".")]
 
@@ -227,9 +245,11 @@ def remove_partial_files(folder: Location) -> None:
             path.unlink(missing_ok=True)
 
 
-def read_if_there(kind: type[Format], file: Location) -> Format | None:
+def read_if_there(kind: type[StoredType], file: Location) -> StoredType | None:
+    if not file.is_file():
+        return None
     try:
-        return kind.read(file) if file.is_file() else None
+        return kind.read(file)
     except ValueError:
         raise JobError(f"{file} is damaged, or is another program's. Restore it, or set another output.path.") from None
 

@@ -34,11 +34,13 @@ class Trial(BaseModel):
 
     @property
     def is_settled(self) -> bool:
-        """The others are run, or run again, when the sweep is."""
+        """Whether the trial is over. Any other is run, or run again, when the sweep resumes."""
         return self.status in ("finished", "pruned")
 
 
 class Record(Stored):
+    """The content of `sweep.json`."""
+
     kind: Literal["orchestrator sweep"]
     metric: str
     higher_is_better: bool = False
@@ -49,12 +51,14 @@ class Record(Stored):
     @property
     def best(self) -> Trial | None:
         finished = [trial for trial in self.trials if trial.status == "finished" and trial.value is not None]
-        return (max if self.higher_is_better else min)(finished, key=lambda trial: trial.value or 0, default=None)
+        pick = max if self.higher_is_better else min
+        return pick(finished, key=lambda trial: trial.value or 0, default=None)
 
 
 class SweepFolder:
     def __init__(self, path: str) -> None:
-        self.path, self.location = path, Location(path)
+        self.path = path
+        self.location = Location(path)
         self.record_file = self.location / "sweep.json"
         self.best_job_file = self.location / "best.yaml"
         self.log_file = self.location / LOG_FILE
@@ -74,7 +78,7 @@ class SweepFolder:
 
 
 class Sweep:
-    """Reads the folder anew at each access, so it can follow a sweep that is under way."""
+    """A sweep. Its folder is read anew at each access, so this can follow a sweep that is under way."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path: str = anchor(path, Path.cwd())
@@ -88,7 +92,9 @@ class Sweep:
     def status(self) -> Literal["running", "stopped", "finished"]:
         if live_owner(self._folder.location):
             return "running"
-        return "finished" if self._folder.best_job_file.exists() else "stopped"
+        if self._folder.best_job_file.exists():
+            return "finished"
+        return "stopped"
 
     def stop(self) -> None:
         """Asks the trials to stop after a checkpoint, and waits until they have."""
@@ -96,8 +102,9 @@ class Sweep:
 
     @property
     def best(self) -> Run:
-        """Of the finished trials, the one with the best metric."""
-        if (best := self._record().best) is None:
+        """The finished trial with the best metric."""
+        best = self._record().best
+        if best is None:
             raise RunError(f"no trial of {self.path} has finished yet.")
         return Run(self._folder.trial_path(best.number))
 
@@ -120,7 +127,8 @@ class Sweep:
     @property
     def summary(self) -> dict[str, Any]:
         """The paths of the best run and job, where there are any yet, and one mapping for each trial."""
-        record, status = self._record(), self.status
+        record = self._record()
+        status = self.status
         best = record.best
         return {
             "status": status,
@@ -146,12 +154,15 @@ class Sweep:
 
     def _record(self) -> Record:
         with explaining_storage(self.path):
-            if (record := self._folder.record()) is None:
-                raise JobError(f"{self._folder.location} is not a sweep's folder. Give the output.path of one.")
+            record = self._folder.record()
+        if record is None:
+            raise JobError(f"{self._folder.location} is not a sweep's folder. Give the output.path of one.")
         return record
 
 
 def run_or_sweep(path: str | os.PathLike[str]) -> Run | Sweep:
     with explaining_storage(os.fspath(path)):
         is_sweep = SweepFolder(anchor(path, Path.cwd())).record_file.is_file()
-    return Sweep(path) if is_sweep else Run(path)
+    if is_sweep:
+        return Sweep(path)
+    return Run(path)

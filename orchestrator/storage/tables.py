@@ -20,14 +20,15 @@ _FORMULA = re.compile(r"(?![-+]?[0-9]+(\.[0-9]*)?\Z)([\t\r]|\s*[-=+@＝＋－＠
 
 
 def table_writer(file: Location) -> Callable[["pandas.DataFrame"], None]:
-    """Refuses the file now, before any work is done for it."""
+    """Returns the function that writes a table to `file`. A bad file is refused now, before any work is done."""
     refuse_if_vanishing(str(file), "--to")
     formats: dict[str, Callable[[pandas.DataFrame], str]] = {
         ".csv": lambda table: _delimited(table, ","),
         ".tsv": lambda table: _delimited(table, "\t"),
         ".jsonl": lambda table: "".join(f"{to_json(row)}\n" for row in rows_of(table)),
     }
-    if (as_text := formats.get(PurePosixPath(file.name).suffix.lower())) is None:
+    as_text = formats.get(PurePosixPath(file.name).suffix.lower())
+    if as_text is None:
         raise JobError(f"cannot tell the format of {file}. End its name in {', '.join(formats)}.")
     if file.exists():
         raise JobError(f"{file} exists. Delete it, or name another file.")
@@ -40,8 +41,11 @@ def rows_of(table: "pandas.DataFrame") -> list[dict[Any, Any]]:
 
 def _delimited(table: "pandas.DataFrame", delimiter: str) -> str:
     # All text is quoted, so that a spreadsheet that splits at semicolons finds no formula inside a cell either.
-    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(map(_cell, row) for row in (table.columns, *(row.values() for row in rows_of(table))))
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, table.columns))
+    for row in rows_of(table):
+        writer.writerow(map(_cell, row.values()))
     return text.getvalue()
 
 
@@ -49,4 +53,6 @@ def _cell(value: Any) -> Any:
     if isinstance(value, int | float | None):
         return value
     text = to_json(value) if isinstance(value, list | dict) else str(value)
-    return f"'{text}" if _FORMULA.match(text) else text
+    if _FORMULA.match(text):
+        return f"'{text}"
+    return text

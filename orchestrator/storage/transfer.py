@@ -1,4 +1,4 @@
-"""Moving bytes to and from an object store in few requests and bounded memory, through passing faults."""
+"""Moves bytes to and from an object store, in few requests and bounded memory, with retries."""
 
 import io
 import os
@@ -33,7 +33,7 @@ def blocks_of(file: IO[bytes], start: int, stop: int) -> Iterator[bytes]:
 
 
 def upload(filesystem: fs.FileSystem, path: str, blocks: Blocks) -> None:
-    """An upload that is cut short leaves no object."""
+    """Uploads a file block by block. An upload that is cut short leaves no object."""
     with filesystem.open_output_stream(path, compression=None) as stream:
         try:
             in_flight = 0
@@ -90,7 +90,9 @@ def open_object(filesystem: fs.FileSystem, path: str) -> pa.NativeFile:
 
 class _RangeReader(io.RawIOBase):
     def __init__(self, file: pa.NativeFile) -> None:
-        self._file, self._size, self._position = file, file.size(), 0
+        self._file = file
+        self._size = file.size()
+        self._position = 0
 
     def readable(self) -> bool:
         return True

@@ -30,9 +30,9 @@ class TuningFile:
         _StoredTuning(tuning=tuning).write(self.location)
 
     def why_unused(self) -> str | None:
-        """For a file that cannot be read. None if the job was never tuned."""
+        """Says why `read` found no tuning. Returns None if the job was never tuned."""
         if self.location.exists():
             return f"The tuned plan in {self.location} is damaged, and is not used."
         if self.folder.children():
-            return "This job was tuned for other hardware, resources or pins, so that plan is not used."
+            return "This job was tuned for other hardware, resources or plan keys, so that plan is not used."
         return None

@@ -43,7 +43,7 @@ def test_a_silent_owner_is_waited_out(folder):
     assert live_owner(folder).host == "far"
     with Lease(folder, (events := []).append, bool):
         assert live_owner(folder).token != "other"
-    assert "claim of far to lapse" in events[0].title
+    assert "lock of far to expire" in events[0].title
 
 
 def test_an_owner_that_was_displaced_leaves_the_new_claim_alone(folder, monkeypatch):
