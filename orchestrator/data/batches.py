@@ -4,7 +4,6 @@ import heapq
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ class MicroBatch(NamedTuple):
 
 
 def step_batch(train: TrainSpec, examples: int, step: int) -> list[int]:
-    """The examples of `step`, counted from 1. An epoch's last batch may be short."""
+    """Returns the examples of the global batch of `step`, counted from 1. An epoch's last batch may be short."""
     epoch, position = divmod(step - 1, train.steps_per_epoch(examples))
     start = position * train.batch_size
     return _epoch_order(train.seed, epoch, examples)[start : start + train.batch_size].tolist()
@@ -35,17 +34,19 @@ def _epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
 
 
 def split_batch(indices: Sequence[int], sizes: Sizes, plan: Plan) -> list[list[MicroBatch]]:
-    """The micro-batches of each rank. All ranks get equally many, of similar size at the same moment."""
+    """Returns the micro-batches of each rank. All ranks get equally many, of similar size at the same moment."""
     longest_first = sorted(indices, key=lambda index: -padded_tokens([index], sizes))
-    cuts = [_cut(share, sizes, plan) for share in _balanced(longest_first, sizes, plan.workers)]
+    by_rank = [_micro_batches_of(share, sizes, plan) for share in _balanced(longest_first, sizes, plan.workers)]
     filler = MicroBatch(longest_first[-1:], filler=True)
-    return [list(share) for share in zip(*zip_longest(*cuts, fillvalue=filler), strict=True)]
+    most = max(map(len, by_rank))
+    return [batches + [filler] * (most - len(batches)) for batches in by_rank]
 
 
 def _balanced(longest_first: list[int], sizes: Sizes, workers: int) -> list[list[int]]:
-    """Each example goes to the rank with the fewest tokens, of those that have not yet got their number."""
+    """Deals each example to the rank with the fewest tokens, among those that still lack examples."""
     shares: list[list[int]] = [[] for _ in range(workers)]
-    waiting, most = [(0, rank) for rank in range(workers)], math.ceil(len(longest_first) / workers)
+    waiting = [(0, rank) for rank in range(workers)]
+    most = math.ceil(len(longest_first) / workers)
     for index in longest_first:
         tokens, rank = heapq.heappop(waiting)
         shares[rank].append(index)
@@ -54,7 +55,7 @@ def _balanced(longest_first: list[int], sizes: Sizes, workers: int) -> list[list
     return shares
 
 
-def _cut(indices: list[int], sizes: Sizes, plan: Plan) -> list[MicroBatch]:
+def _micro_batches_of(indices: list[int], sizes: Sizes, plan: Plan) -> list[MicroBatch]:
     if plan.packing:
         return list(map(MicroBatch, packs(indices, sizes.unpadded, plan.micro_batch, plan.micro_batch_tokens)))
     batches: list[MicroBatch] = []
@@ -80,7 +81,9 @@ def real_tokens(indices: list[int], sizes: Sizes) -> int:
 
 
 def computed_tokens(indices: list[int], sizes: Sizes, plan: Plan) -> int:
-    return (real_tokens if plan.packing else padded_tokens)(indices, sizes)
+    if plan.packing:
+        return real_tokens(indices, sizes)
+    return padded_tokens(indices, sizes)
 
 
 def longest_example(sizes: Sizes) -> int:
@@ -88,23 +91,27 @@ def longest_example(sizes: Sizes) -> int:
 
 
 def most_micro_batches(batch_size: int, sizes: Sizes, plan: Plan) -> int:
-    """A bound on the micro-batches that one rank runs in a step."""
+    """Returns a bound on the micro-batches that one rank runs in a step: its gradient accumulation."""
     widest = int(sizes.length.max() + sizes.target_length.max())
     rows = max(1, min(plan.micro_batch, plan.micro_batch_tokens // widest))
     return math.ceil(math.ceil(min(batch_size, len(sizes)) / plan.workers) / rows)
 
 
 def worst_micro_batch(batch_size: int, sizes: Sizes, plan: Plan) -> list[int]:
-    """The examples that, if they met in one micro-batch, would make the most padded tokens."""
+    """Returns the examples that, if they met in one micro-batch, would make the most padded tokens."""
     return hard_micro_batches(batch_size, sizes, plan)[0]
 
 
 def hard_micro_batches(batch_size: int, sizes: Sizes, plan: Plan) -> list[list[int]]:
-    """Those that might need the most memory: with the most padded tokens (first), the longest rows, the most rows."""
+    """Returns the micro-batches that might need the most memory.
+
+    They are those with the most padded tokens, which comes first, with the longest rows and with the most rows.
+    """
     most_rows = min(plan.micro_batch, math.ceil(min(batch_size, len(sizes)) / plan.workers))
     if plan.packing:
         return hard_packs(sizes, most_rows, plan.micro_batch_tokens)
-    ascending, counts = np.sort(sizes.length + sizes.target_length), np.arange(1, most_rows + 1)
+    ascending = np.sort(sizes.length + sizes.target_length)
+    counts = np.arange(1, most_rows + 1)
     limits = plan.micro_batch_tokens // counts
     limits[0] = max(limits[0], ascending[-1])  # an example over the budget runs alone
     eligible = np.searchsorted(ascending, limits, side="right")
@@ -128,15 +135,17 @@ def hard_micro_batches(batch_size: int, sizes: Sizes, plan: Plan) -> list[list[i
 
 
 def _hardest(rows: int, limit: int, first: np.ndarray, second: np.ndarray, weight: np.ndarray) -> list[int]:
-    """Rows padded to at most `limit`: as long as can be on the first side, then the second, then the most trained."""
+    """Picks rows that pad to at most `limit`: the longest on one side, then on the other, then the most trained."""
     longest = int(np.where(first + second <= limit, first, -1).argmax())
     fitting = np.flatnonzero((first <= first[longest]) & (first[longest] + second <= limit))
-    anchors = [longest, int(fitting[second[fitting].argmax()])] if second.any() else [longest]
+    anchors = [longest]
+    if second.any():
+        anchors.append(int(fitting[second[fitting].argmax()]))
     heaviest = fitting[np.argpartition(-weight[fitting], min(rows, len(fitting)) - 1)[:rows]]
     return list(dict.fromkeys([*anchors, *sorted(heaviest.tolist(), key=lambda index: -weight[index])]))[:rows]
 
 
 def _extents(indices: list[int], sizes: Sizes) -> tuple[int, ...]:
-    """A micro-batch that is no larger than another in any of these needs no more memory."""
+    """Measures a micro-batch. One that is no larger than another in any of these needs no more memory."""
     length, target_length = int(sizes.length[indices].max()), int(sizes.target_length[indices].max())
     return length, target_length, len(indices) * length, len(indices) * target_length, int(sizes.weight[indices].sum())

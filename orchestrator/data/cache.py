@@ -31,6 +31,8 @@ DEFAULT_FOLDER = ".orchestrator-cache"
 
 
 class Entry(BaseModel):
+    """The manifest of one set of encoded examples."""
+
     version: int = FORMAT_VERSION
     key: str
     shards: dict[str, int]
@@ -51,7 +53,7 @@ def cache_path(job: Job) -> str:
 
 
 def beside(run_folder: str) -> str:
-    """The default cache, which sibling runs share."""
+    """Returns the default cache of a run, which its sibling runs share."""
     address, query = without_options(run_folder)
     parent = address.rstrip("/").rpartition("/")[0]
     if parent.endswith(":/"):
@@ -64,12 +66,13 @@ class Cache:
         self._folder = Location(location)
 
     def find(self, key: str) -> Entry | None:
-        """None unless the entry is whole."""
+        """Returns the entry of a key, or None unless it is complete."""
         try:
             entry = Entry.model_validate_json((self._folder / f"{key}.json").read())
-            return entry if all((self._folder / name).size() == size for name, size in entry.shards.items()) else None
+            is_complete = all((self._folder / name).size() == size for name, size in entry.shards.items())
         except (OSError, ValidationError):
             return None
+        return entry if is_complete else None
 
     def store(self, key: str, batches: Iterable[pa.RecordBatch], tally: Tally) -> Entry:
         """Writes the batches as they come. `tally` is read once they are all there."""
@@ -96,7 +99,10 @@ class Cache:
     def _write(self, name: str, content: bytes | pa.Buffer) -> None:
         write = partial((self._folder / name).write, content)
         with self._explained():
-            write() if self._folder.is_local else with_retries(write)
+            if self._folder.is_local:
+                write()
+            else:
+                with_retries(write)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -110,7 +116,7 @@ class Cache:
 
 
 def _shards(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Buffer]:
-    """Each is made in memory, as an object store would keep the part that was written before a bad row."""
+    """Builds each shard in memory, as an object store would keep the part that was written before a bad row."""
     for first in batches:
         shard = pa.BufferOutputStream()
         with pa.ipc.new_file(shard, first.schema) as writer:
@@ -122,7 +128,7 @@ def _shards(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Buffer]:
 
 
 class _Totals:
-    """Sums and a hash of examples that come in batches, and are the same however the batches are cut."""
+    """Sums and hashes examples that come in batches. The result does not depend on how the batches are cut."""
 
     def __init__(self) -> None:
         self.sums = {"examples": 0, "tokens": 0, "trained_tokens": 0}

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from orchestrator.data.columns import as_text, is_missing, parsed
+from orchestrator.data.columns import as_list, as_text, is_missing, parsed
 from orchestrator.data.rows import RowError, shown
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -23,10 +23,12 @@ class TypedArguments(dict[str, Any]):
 
 
 def read_call(call: Any) -> dict[str, Any]:
+    """Returns a tool call in OpenAI's form, with its arguments parsed."""
     call = _with_function(parsed(call, "a tool call"), "tool call")
     function = call["function"]
     keys = [key for key in _ARGUMENT_KEYS if function.get(key) not in (None, "")]
-    if unknown := [key for key, value in function.items() if key not in (*keys[:1], "name", "id", "type") and value]:
+    unknown = [key for key, value in function.items() if key not in (*keys[:1], "name", "id", "type") and value]
+    if unknown:
         raise RowError(
             f"the call of {shown(function['name'])} has the key {shown(unknown[0])}, which is not read. "
             "Put all that the tool is to get into 'arguments'."
@@ -48,16 +50,18 @@ def read_call(call: Any) -> dict[str, Any]:
 
 
 def _as_json(value: Any) -> Any:
-    """Dates and decimals from Parquet become text, as a template gets nothing but JSON's types."""
+    """Turns dates and decimals from Parquet into text, as a template gets nothing but JSON's types."""
     if isinstance(value, dict):
         return {key: _as_json(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [_as_json(inner) for inner in value]
-    return value if isinstance(value, str | int | float | None) else as_text(value, "arguments")
+    if isinstance(value, str | int | float | None):
+        return value
+    return as_text(value, "arguments")
 
 
 def calls_in_text(content: Any) -> tuple[str | None, list[Any] | None]:
-    """The text and the calls of a message whose role says that it calls. Reasoning or a remark may come first."""
+    """Splits a message whose role says that it calls into its text, such as reasoning, and its calls."""
     if not isinstance(content, str):
         return None, content
     after_reasoning = content.rfind("</think>") + 1
@@ -65,20 +69,26 @@ def calls_in_text(content: Any) -> tuple[str | None, list[Any] | None]:
     if not start:
         return None, parsed(content, "the tool call")
     calls: list[Any] = []
-    position = start.start()
-    while (position := _BETWEEN_CALLS.match(content, position).end()) < len(content):  # type: ignore[union-attr]
+    position = _next_call(content, start.start())
+    while position < len(content):
         try:
             end = json.JSONDecoder().raw_decode(content, position)[1]
         except (ValueError, RecursionError):
             end = len(content)
         found = parsed(content[position:end], "the tool call")
-        calls += found if isinstance(found, list) else [found]
-        position = end
+        calls += as_list(found)
+        position = _next_call(content, end)
     return content[: start.start()].rstrip(), calls
 
 
+def _next_call(content: str, position: int) -> int:
+    gap = _BETWEEN_CALLS.match(content, position)
+    assert gap, "it matches the empty text too"
+    return gap.end()
+
+
 def read_tools(value: Any) -> tuple[list[dict[str, Any]] | None, bool]:
-    """Also tells whether the tools had the nulls with which Arrow gives all objects of a column the same keys."""
+    """Returns the tools, and whether Arrow had padded them with nulls to give all of a column the same keys."""
     if is_missing(value) or value == "":
         return None, False
     given = parsed(value, "the column of tools")
@@ -88,7 +98,9 @@ def read_tools(value: Any) -> tuple[list[dict[str, Any]] | None, bool]:
         raise RowError(f"the tools are {shown(given)}, not a list of functions.")
     tools = [_tool(function) for tool in given for function in _declared(parsed(tool, "a tool"))]
     is_padded = _has_padding(tools)
-    return (_without_nulls(tools) if is_padded else tools) or None, is_padded
+    if is_padded:
+        tools = _without_nulls(tools)
+    return tools or None, is_padded
 
 
 def _declared(tool: Any) -> list[Any]:
@@ -128,7 +140,7 @@ def _with_function(value: Any, kind: str) -> dict[str, Any]:
 
 
 def _has_padding(value: Any) -> bool:
-    """In a schema, only a few keys can mean null."""
+    """Tells whether a schema has nulls, at other keys than the few that can mean null."""
     if isinstance(value, list):
         return any(map(_has_padding, value))
     if not isinstance(value, dict):
@@ -139,7 +151,9 @@ def _has_padding(value: Any) -> bool:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(inner) for inner in value]
+    return value
 
 
 def without_padding(function: dict[str, Any], tools: list[dict[str, Any]] | None, is_padded: bool) -> bool:
@@ -153,8 +167,9 @@ def without_padding(function: dict[str, Any], tools: list[dict[str, Any]] | None
     schemas = [
         tool["function"].get("parameters") for tool in tools or () if tool["function"]["name"] == function["name"]
     ]
-    schema = schemas[0] if schemas and isinstance(schemas[0], dict) else None
-    known = schema.get("properties", schema) if schema is not None else {}
+    known = {}
+    if schemas and isinstance(schemas[0], dict):
+        known = schemas[0].get("properties", schemas[0])
     is_foreign = bool(schemas) and any(value is None and key not in known for key, value in arguments.items())
     if is_padded or is_foreign:
         function["arguments"] = cleaned

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from orchestrator.data.calls import calls_in_text, read_call, read_tools, without_padding
-from orchestrator.data.columns import as_text, is_missing, parsed, truth_of
+from orchestrator.data.columns import as_list, as_text, is_missing, parsed, truth_of
 from orchestrator.data.parts import as_messages, text_of
 from orchestrator.data.rows import RowError, shown
 
@@ -54,7 +54,7 @@ class Chat(NamedTuple):
     """What the user should hear of, as the kinds of `notices.py`."""
 
 
-class Inline(NamedTuple):
+class InlineReasoning(NamedTuple):
     """An answer that begins with its reasoning in `<think>` tags. Joined, these are the answer as typed."""
 
     opening: str
@@ -63,23 +63,27 @@ class Inline(NamedTuple):
     text: str
 
 
-def inline_reasoning(content: str) -> Inline | None:
-    """Answers that were sampled after a prompt that ends in `<think>` lack the opening tag."""
-    match = _INLINE.match(content) if "</think>" in content else None
+def inline_reasoning(content: str) -> InlineReasoning | None:
+    """Splits off an answer's reasoning. One that was sampled after a prompt ending in `<think>` has no opening tag."""
+    if "</think>" not in content:
+        return None
+    match = _INLINE.match(content)
     if not match or "<think>" in match[2]:
         return None
     reasoning = match[2].rstrip()
-    return Inline(match[1], reasoning, f"{match[2][len(reasoning) :]}</think>{match[3]}", match[4])
+    return InlineReasoning(match[1], reasoning, f"{match[2][len(reasoning) :]}</think>{match[3]}", match[4])
 
 
 def other_keys(message: Message) -> list[str]:
-    """The keys that only a template can give a meaning to."""
+    """Returns the keys of a message that only a template can give a meaning to."""
     keys = [key for key, value in message.items() if key not in _KEYS_WITHOUT_MEANING and value not in ("", [], {})]
-    return [key for key in keys if key != "name"] if message["role"] == "tool" else keys
+    if message["role"] == "tool":
+        return [key for key in keys if key != "name"]
+    return keys
 
 
 def is_piece(message: Message, key: str) -> bool:
-    """Whether one of the `other_keys` holds reasoning, calls or tools, which must not be lost."""
+    """Tells whether one of the `other_keys` holds reasoning, calls or tools, which must not be lost."""
     name = _snake_case(key)
     if not isinstance(message[key], str | list | dict):
         return False
@@ -90,7 +94,7 @@ def is_piece(message: Message, key: str) -> bool:
 def read_chat(
     turns: Any, column: str, *, tools: Any = None, system: str = "", given_turns: int = 0, options: Any = None
 ) -> Chat:
-    """The first `given_turns` are a prompt: even the assistant's are not learned."""
+    """Reads a chat. The first `given_turns` are its prompt, in which even the assistant's are not trained on."""
     turns = listed_turns(turns, column)
     messages: list[Message] = []
     learned: list[bool] = []
@@ -99,7 +103,8 @@ def read_chat(
         try:
             turn = with_usual_keys(turn)
             for part in as_messages(turn):
-                message, flag = _message(part), _flag(part)
+                message = _message(part)
+                flag = _flag(part)
                 if flag is not False and message["role"] == "assistant":
                     _refuse_inner_flags(turn)
                 is_learned = message["role"] == "assistant" and number > given_turns and flag is not False
@@ -135,7 +140,7 @@ def listed_turns(value: Any, column: str) -> list[Any]:
 
 
 def with_usual_keys(turn: Any) -> Any:
-    """`Role` is `role`, and `toolCalls` is `tool_calls`. Keys that mean nothing here keep their spelling."""
+    """Respells `Role` as `role`, and `toolCalls` as `tool_calls`. Unknown keys keep their spelling."""
     if not isinstance(turn, dict) or turn.keys() <= _KNOWN_KEYS:
         return turn
     respelt: Message = {}
@@ -170,46 +175,59 @@ def _message(turn: Message) -> Message:
         content, calls = calls_in_text(content)
     if content is None and not calls and not reasoning:
         raise RowError("it has no content. Fill it in, or remove the message.")
-    message: Message = {"role": _ROLES[speaker], "content": "" if content is None else as_text(content, "content")}
-    calls = parsed(calls, "the tool call") if calls else None
+    message: Message = {"role": _ROLES[speaker], "content": ""}
+    if content is not None:
+        message["content"] = as_text(content, "content")
+    if calls:
+        calls = parsed(calls, "the tool call")
     if message["role"] != "assistant" and (calls or reasoning):
         what = "tool calls" if calls else "reasoning"
         raise RowError(f"it has {what}, but its role is {message['role']}. Move that into the assistant's message.")
     if calls:
-        message["tool_calls"] = [read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if isinstance(reasoning, bool | dict) and reasoning:
-        raise RowError(f"its reasoning is {shown(reasoning)}, not text. Give the text, or remove the key.")
-    if reasoning and (text := text_of(reasoning, "reasoning")).strip():
-        inline = inline_reasoning(message["content"])
-        if inline and inline.reasoning.strip() in ("", text.strip()):  # some exports have it in both places
-            message["content"] = inline.text
-        elif inline and inline.opening:
-            raise RowError("it has reasoning both in a key of its own and in <think> tags. Keep one.")
-        message[REASONING] = text
+        message["tool_calls"] = [read_call(call) for call in as_list(calls)]
+    if reasoning:
+        _add_reasoning(message, reasoning)
     others = {key: value for key, value in turn.items() if key not in _RESPELT_KEYS and value is not None}
     if others.get("channel") in ("analysis", "final"):
         del others["channel"]
     return message | {key: value for key, value in others.items() if not _is_flag(key, value)}
 
 
+def _add_reasoning(message: Message, reasoning: Any) -> None:
+    if isinstance(reasoning, bool | dict):
+        raise RowError(f"its reasoning is {shown(reasoning)}, not text. Give the text, or remove the key.")
+    text = text_of(reasoning, "reasoning")
+    if not text.strip():
+        return
+    inline = inline_reasoning(message["content"])
+    if inline and inline.reasoning.strip() in ("", text.strip()):  # some exports have it in both places
+        message["content"] = inline.text
+    elif inline and inline.opening:
+        raise RowError("it has reasoning both in a key of its own and in <think> tags. Keep one.")
+    message[REASONING] = text
+
+
 def _one_of(turn: Message, keys: tuple[str, ...], what: str) -> Any:
-    """The value of whichever of these spellings the message uses."""
+    """Returns the value of whichever of these spellings the message uses."""
     given = [key for key in keys if not is_missing(turn.get(key))]
     filled = [key for key in given if turn[key] not in ("", [], {})]
     for key in filled[1:]:
         if turn[key] != turn[filled[0]]:
             raise RowError(f"it has {what} in both {shown(filled[0])} and {shown(key)}. Keep one.")
-    return turn[(filled or given)[0]] if given else None
+    if not given:
+        return None
+    return turn[(filled or given)[0]]
 
 
 def _flag(turn: Message) -> bool | None:
-    """Whether the message is to be learned, if it says so."""
+    """Tells whether the message is to be trained on, or returns None if it does not say."""
     flags = set()
     for key, value in turn.items():
         if key in _RESPELT_KEYS or is_missing(value):
             continue
         if _is_flag(key, value):
-            if (truth := truth_of(value)) is None:
+            truth = truth_of(value)
+            if truth is None:
                 raise RowError(f"{key} is {shown(value)}. Use weight: 1 to learn a message and 0 to pass over it.")
             flags.add(truth != (key in _FLAGS_OF_SKIPPING))
         elif _may_be_flag(key, value):
@@ -219,22 +237,22 @@ def _flag(turn: Message) -> bool | None:
             )
     if len(flags) > 1:
         raise RowError("one of its keys says that it is learned, and another that it is not. Keep one.")
-    return flags.pop() if flags else None
+    return next(iter(flags), None)
 
 
 def _is_flag(key: str, value: Any) -> bool:
-    """A label may also be a class of the message, which says nothing about learning it."""
+    """Tells whether a key is a loss flag. A label may also be a class of the message, which is none."""
     if key == "label":
         return str(value).lower() in ("true", "false")
     return key in _FLAGS_OF_LEARNING or key in _FLAGS_OF_SKIPPING
 
 
 def _refuse_inner_flags(turn: Message) -> None:
-    """A turn that is learned must not say otherwise in one of its parts, or in an object such as its metadata."""
+    """Refuses a trained turn that says otherwise in one of its parts, or in an object such as its metadata."""
     for key, value in turn.items():
         if not isinstance(value, list | dict) or key in _CALL_KEYS:
             continue
-        for inner in value if isinstance(value, list) else [value]:
+        for inner in as_list(value):
             if not isinstance(inner, dict):
                 continue
             if key in _RESPELT_KEYS and inner.get("type") != "text":  # an answer may be any JSON
@@ -253,7 +271,10 @@ def _may_be_flag(key: str, value: Any) -> bool:
 
 
 def _continues(previous: Message, turn: Message) -> bool:
-    """ms-swift and OpenAI's Responses API give reasoning, text and each call of one turn as items of their own."""
+    """Tells whether an item goes on with the turn before it.
+
+    ms-swift and OpenAI's Responses API give the reasoning, the text and each call of one turn as items of their own.
+    """
     if previous["role"] != "assistant" or _ROLES[_speaker(turn)] != "assistant":
         return False
     is_only_reasoning = REASONING in previous and not previous["content"] and "tool_calls" not in previous
@@ -271,7 +292,7 @@ def _joined(first: Message, second: Message) -> Message:
 
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
-    """APIs match results to calls by id, in any order. Most templates write no ids, so there the order tells."""
+    """Sorts tools' results like their calls. APIs match them by id, but most templates write no ids."""
     ordered: list[Message] = []
     for role, group in groupby(messages, key=lambda message: message["role"]):
         run = list(group)
@@ -284,7 +305,7 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
 
 
 def _has_null_keys(turn: Message) -> bool:
-    """Arrow gives every message the keys of all others, so a user's message with null calls has been through it."""
+    """Tells whether a user's message has null calls, as when Arrow gives each message the keys of all others."""
     return _speaker(turn) in ("user", "human") and turn.get("tool_calls", ()) is None
 
 

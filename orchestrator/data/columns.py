@@ -20,13 +20,13 @@ def folded(name: str) -> str:
 
 
 def find_column(wanted: str, names: Collection[str]) -> str | None:
-    """The one of `names` that is `wanted`, if need be in another letter case or with stray spaces."""
+    """Returns the one of `names` that is `wanted`, if need be in another letter case or with stray spaces."""
     if wanted in names:
         return wanted
     alike = [name for name in names if folded(name) == folded(wanted)]
     if len(alike) > 1:
         raise RowError(f"both {shown(alike[0])} and {shown(alike[1])} could be the column '{wanted}'. Rename one.")
-    return alike[0] if alike else None
+    return next(iter(alike), None)
 
 
 def first_of(names: Collection[str], *wanted: str) -> str | None:
@@ -34,16 +34,17 @@ def first_of(names: Collection[str], *wanted: str) -> str | None:
 
 
 def require_column(wanted: str, names: Collection[str], key: str) -> str:
-    if (name := find_column(wanted, names)) is None:
+    name = find_column(wanted, names)
+    if name is None:
         raise missing_column(wanted, names, key)
     return name
 
 
 def missing_column(wanted: str, names: Collection[str], key: str) -> RowError:
     nearest = did_you_mean(wanted, (name for name in names if len(name) < 100))
-    advice = (
-        printable(nearest) if nearest.endswith("?") else "If the file has no header, name its columns in 'columns'."
-    )
+    advice = "If the file has no header, name its columns in 'columns'."
+    if nearest.endswith("?"):
+        advice = printable(nearest)
     return RowError(
         f"there is no column {shown(wanted)}, which data.{key} needs; the row has {listed(names)}. {advice}"
     )
@@ -51,7 +52,9 @@ def missing_column(wanted: str, names: Collection[str], key: str) -> RowError:
 
 def listed(names: Collection[str]) -> str:
     words = [shown(name) for name in list(names)[:_MOST_NAMES_LISTED]]
-    return ", ".join([*words, "..."] if len(names) > len(words) else words) or "no columns"
+    if len(names) > len(words):
+        words.append("...")
+    return ", ".join(words) or "no columns"
 
 
 def is_missing(value: Any) -> bool:
@@ -59,12 +62,19 @@ def is_missing(value: Any) -> bool:
 
 
 def truth_of(value: Any) -> bool | None:
-    """True or false as JSON, Python and spreadsheets write them. None for any other value."""
-    return _TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    """Reads true or false as JSON, Python and spreadsheets write them. Returns None for any other value."""
+    if not isinstance(value, str | int | float):
+        return None
+    return _TRUTHS.get(str(value).strip().lower())
+
+
+def as_list(value: Any) -> list[Any]:
+    """Reads a value that may be one item or a list of them."""
+    return value if isinstance(value, list) else [value]
 
 
 def parsed(value: Any, what: str) -> Any:
-    """Lists and objects come as JSON text in CSV files, and in the arguments of tool calls."""
+    """Parses JSON text, which is how lists and objects come in CSV files and in the arguments of tool calls."""
     if not isinstance(value, str):
         return value
     try:
@@ -90,4 +100,6 @@ def as_text(value: Any, column: str) -> str:
 
 
 def optional_text(cells: Cells, column: str | None) -> str:
-    return "" if column is None or is_missing(cells[column]) else as_text(cells[column], column)
+    if column is None or is_missing(cells[column]):
+        return ""
+    return as_text(cells[column], column)

@@ -29,13 +29,13 @@ _ORIGIN = pa.struct(
 
 
 def shard_schema(**arrays: pa.DataType) -> pa.Schema:
-    """The columns of shards whose examples have arrays of these names and item types."""
+    """Returns the columns of shards whose examples have arrays of these names and item types."""
     lists = {name: pa.list_(item) for name, item in {**arrays, ORIGINS: _ORIGIN}.items()}
     return pa.schema(dict.fromkeys(SIZE_COLUMNS, pa.int32()) | lists)
 
 
 def tokens_in(batch: pa.RecordBatch) -> np.ndarray:
-    """Of each example, without padding."""
+    """Returns the number of tokens of each example, without padding."""
     sides = (batch[name] for name in ID_COLUMNS if name in batch.schema.names)
     return np.sum([np.diff(side.offsets.to_numpy()) for side in sides], axis=0)
 
@@ -62,15 +62,23 @@ class Sizes:
     @cached_property
     def unpadded(self) -> np.ndarray:
         """The tokens of each example."""
-        return self.length + self.target_length if self.tokens is None else self.tokens
+        if self.tokens is None:
+            return self.length + self.target_length
+        return self.tokens
 
     @classmethod
     def of(cls, length: np.ndarray, target_length: np.ndarray, weight: np.ndarray, sequences: int) -> "Sizes":
-        """From the lengths of single sequences. An encoder reads a prompt once for all its answers."""
-        return cls(length * (1 if target_length.any() else sequences), target_length * sequences, weight, sequences)
+        """Builds sizes from the lengths of single sequences."""
+        if not target_length.any():  # an encoder reads a prompt once for all its answers, and a decoder for each
+            length = length * sequences
+        return cls(length, target_length * sequences, weight, sequences)
 
     def of_one_sequence(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.length // (1 if self.target_length.any() else self.sequences), self.target_length // self.sequences
+        """Returns `length` and `target_length` as they were given to `of`."""
+        length = self.length
+        if not self.target_length.any():
+            length = length // self.sequences
+        return length, self.target_length // self.sequences
 
     def cut(self, max_length: int) -> "Sizes":
         length, target_length = (np.minimum(side, max_length) for side in self.of_one_sequence())
@@ -109,8 +117,10 @@ class Examples:
             tokens = np.concatenate([tokens_in(batch) for batch in table.to_batches()])
             sizes = replace(Sizes.of(length, target_length, weight, most), tokens=tokens)
         self.sizes = replace(sizes, example_at=self.__getitem__)
-        numbers = [it.name for it in table.schema if pa.types.is_primitive(it.type) and it.name not in SIZE_COLUMNS]
-        self.columns: dict[str, np.ndarray] = {name: table[name].to_numpy() for name in numbers}
+        numbers = [column.name for column in table.schema if pa.types.is_primitive(column.type)]
+        self.columns: dict[str, np.ndarray] = {
+            name: table[name].to_numpy() for name in numbers if name not in SIZE_COLUMNS
+        }
         """Arrays with a number or a row for each example. More can be added."""
         arrays = [column.name for column in table.schema if pa.types.is_list(column.type) and column.name != ORIGINS]
         self._arrays = {name: table[name] for name in arrays}

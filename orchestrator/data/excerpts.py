@@ -22,7 +22,7 @@ class Excerpt(NamedTuple):
 
 
 def excerpts(pieces: Iterable[str]) -> Iterator[Excerpt]:
-    """The document that `pieces` make up. Where it is cut does not depend on their sizes."""
+    """Cuts the document that `pieces` make up. Where it is cut does not depend on their sizes."""
     before, pending = "", ""
     for piece in pieces:
         pending += piece

@@ -49,12 +49,13 @@ def with_every_class_trained(held: list[np.ndarray], hashes: list[np.ndarray], l
 
 
 def _drawn(shuffled: np.ndarray, count: int, may_take_all: bool) -> list[int]:
-    """The first groups of duplicates that have up to `count` rows together or, if each has more, the smallest."""
+    """Draws the first groups of duplicates that have up to `count` rows in all or, if each has more, the smallest."""
     groups, firsts, sizes = np.unique(shuffled, return_index=True, return_counts=True)
     most = len(groups) if may_take_all else len(groups) - 1
     if count <= 0 or most <= 0:
         return []
-    order, drawn = np.argsort(firsts), []
+    order = np.argsort(firsts)
+    drawn = []
     for group, size in zip(groups[order], sizes[order], strict=True):
         if size <= count:
             drawn.append(group)
@@ -66,8 +67,9 @@ def _drawn(shuffled: np.ndarray, count: int, may_take_all: bool) -> list[int]:
 
 
 def documents_in(entry: Entry, origins: np.ndarray, is_chosen: np.ndarray, cache: Cache) -> Iterator[pa.RecordBatch]:
-    """The chosen rows of an entry of blocks, each as one run of tokens again."""
-    ids, start = np.empty(0, np.int32), 0  # the tokens that are not yet given out, and the row that they begin
+    """Yields the chosen rows of an entry of blocks, each as one run of tokens again."""
+    ids = np.empty(0, np.int32)  # the tokens that are not yet given out
+    start = 0  # the row that they begin
     pending = None
     for batch in cache.batches(entry):
         begun = batch[ORIGINS].flatten()
@@ -80,4 +82,6 @@ def documents_in(entry: Entry, origins: np.ndarray, is_chosen: np.ndarray, cache
         whole = len(edges) - 1
         runs = pa.ListArray.from_arrays(edges, ids[: edges[-1]])
         yield pa.record_batch({"input_ids": runs, ORIGINS: pending[:whole]}).filter(is_chosen[start : start + whole])
-        ids, pending, start = ids[edges[-1] :], pending[whole:], start + whole
+        ids = ids[edges[-1] :]
+        pending = pending[whole:]
+        start += whole

@@ -36,7 +36,10 @@ class _Side(NamedTuple):
 def mix(
     entries: Sequence[Entry], spec: DataSpec, encoder: Encoder, cache: Cache, has_classes: bool, format_1: bool
 ) -> Mixture:
-    """`format_1` gives the split of runs of that format, which drew each row or block by itself."""
+    """Mixes the sources by their weights, and holds out the evaluation fraction.
+
+    `format_1` gives the split of runs of that format, which drew each row or block by itself.
+    """
     if len(entries) == 1 and not spec.eval_fraction:
         return Mixture(entries[0], None, [entries[0].examples])
     random = np.random.RandomState(spec.seed or 0)  # unlike Generator's, its numbers stay the same in every release
@@ -47,7 +50,8 @@ def mix(
         key = key_of(role, *settings)
         return cache.find(key) or cache.store(key, _selected(*side, cache), Tally())
 
-    train, evaluation = _whole(entries), None
+    train = _whole(entries)
+    evaluation = None
     if spec.eval_fraction:
         train, held_out = _split(entries, spec.eval_fraction, random, encoder, cache, has_classes, format_1)
         evaluation = stored("eval", held_out)
@@ -77,7 +81,10 @@ def _split(
         held_rows = held_out_rows(hashes, fraction, random)
         train = _joined_anew(entries, origins, [~held for held in held_rows], encoder, cache)
         return train, _joined_anew(entries, origins, held_rows, encoder, cache)
-    rows = [np.arange(entry.examples) if encoder.joins_rows else row_of_each_example(entry, cache) for entry in entries]
+    if encoder.joins_rows:
+        rows = [np.arange(entry.examples) for entry in entries]
+    else:
+        rows = [row_of_each_example(entry, cache) for entry in entries]
     if not keeps_together:
         sizes = [int(numbers[-1]) + 1 for numbers in rows]
         hashes = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
@@ -94,14 +101,15 @@ def _joined_anew(
     """Makes blocks of the chosen documents alone, as a block of the whole source may hold those of both sides."""
     joined = []
     for entry, of_entry, is_chosen in zip(entries, origins, chosen, strict=True):
-        key, tally = key_of("documents", entry.key, np.packbits(is_chosen).tobytes().hex()), Tally()
+        key = key_of("documents", entry.key, np.packbits(is_chosen).tobytes().hex())
+        tally = Tally()
         documents = documents_in(entry, of_entry, is_chosen, cache)
         joined.append(cache.find(key) or cache.store(key, encoder.finish(documents, tally), tally))
     return _whole(joined)
 
 
 def _repeated(times: list[np.ndarray], weights: list[float], random: np.random.RandomState) -> list[np.ndarray]:
-    """The smallest mixture with these shares that leaves out no example."""
+    """Repeats examples into the smallest mixture with these shares that leaves out none."""
     sizes = np.array([counts.sum() for counts in times])
     shares = np.array(weights) / max(weights)
     wanted = np.round(shares * (sizes / shares).max())

@@ -95,27 +95,44 @@ _NO_CAUSE_FOR_CONCERN = {"overlong", "split_chat", "opening_turn", "closing_turn
 
 
 def notices(source: Source, entry: Entry) -> Iterator[Notice]:
-    counts = entry.tally.counts
-    for kind in entry.tally.places:
-        if kind != "undesirable" or _has_bad_answers(entry.tally):
-            yield Notice(message=_sentence(source, kind, entry.tally), warning=kind not in _NO_CAUSE_FOR_CONCERN)
-    if columns := entry.tally.unread_columns:
+    """Yields all that the user should hear about a source."""
+    tally = entry.tally
+    for kind in tally.places:
+        if kind != "undesirable" or _has_bad_answers(tally):
+            yield Notice(message=_sentence(source, kind, tally), warning=kind not in _NO_CAUSE_FOR_CONCERN)
+    yield from _reading_notices(source, tally)
+    yield from _tokenizer_notices(source, entry)
+    for key, template in source.layouts.keys.items():
+        if isinstance(template, str) and "\\n" in template:
+            advice = "For a line break, use double quotes in YAML and $'...' in a shell."
+            yield Notice(message=f"data.{key} is {shown(template)}, with a backslash and an n. {advice}", warning=True)
+
+
+def _reading_notices(source: Source, tally: Tally) -> Iterator[Notice]:
+    name = source.short_name
+    if tally.unread_columns:
         yield Notice(
-            message=f"{source.short_name}: columns that nothing reads: {listed(columns)}. If one belongs in the "
+            message=f"{name}: columns that nothing reads: {listed(tally.unread_columns)}. If one belongs in the "
             "examples, put it into a template of the data section, or into a message.",
-            warning=any(folded(column) in LIKELY_MEANT for column in columns),
+            warning=any(folded(column) in LIKELY_MEANT for column in tally.unread_columns),
         )
-    if keys := entry.tally.unread_keys:
-        message = f"{source.short_name}: keys of messages or of chat_template_kwargs that the template does not read"
-        yield Notice(message=f"{message}: {listed(sorted(keys))}.", warning=True)
-    if wording := next((_ALPACA_WORDING[name] for name in entry.tally.layouts if name in _ALPACA_WORDING), None):
-        yield Notice(message=f"{source.short_name}: Alpaca rows are put into {wording}. Prompt the model in that way.")
+    if tally.unread_keys:
+        message = f"{name}: keys of messages or of chat_template_kwargs that the template does not read"
+        yield Notice(message=f"{message}: {listed(sorted(tally.unread_keys))}.", warning=True)
+    wordings = [_ALPACA_WORDING[layout] for layout in tally.layouts if layout in _ALPACA_WORDING]
+    if wordings:
+        yield Notice(message=f"{name}: Alpaca rows are put into {wordings[0]}. Prompt the model in that way.")
     if source.passed_over:
-        yield Notice(message=f"{source.short_name}: not read, as they are no data files: {listed(source.passed_over)}.")
-    if source.spec.limit and counts["rows"] < source.spec.limit:
-        yield Notice(message=f"{source.short_name} has {counts['rows']:,} rows, fewer than its limit.")
-    if unknown := entry.tally.unknown_tokens:
-        texts = f", such as {listed(entry.tally.unknown_texts)}," if entry.tally.unknown_texts else ""
+        yield Notice(message=f"{name}: not read, as they are no data files: {listed(source.passed_over)}.")
+    if source.spec.limit and tally.counts["rows"] < source.spec.limit:
+        yield Notice(message=f"{name} has {tally.counts['rows']:,} rows, fewer than its limit.")
+
+
+def _tokenizer_notices(source: Source, entry: Entry) -> Iterator[Notice]:
+    tally = entry.tally
+    unknown = tally.unknown_tokens
+    if unknown:
+        texts = f", such as {listed(tally.unknown_texts)}," if tally.unknown_texts else ""
         yield Notice(
             message=f"{source.short_name}: {unknown / entry.tokens:.1%} of the tokens are the unknown token "
             f"({unknown:,} in all), so that text{texts} is lost to the model. Choose a model whose tokenizer knows "
@@ -123,17 +140,16 @@ def notices(source: Source, entry: Entry) -> Iterator[Notice]:
             warning=unknown > _UNKNOWN_RATE_WORTH_A_WARNING * entry.tokens,
         )
     # In such scripts a tokenizer that knows them needs well under one token for a character.
-    is_other_script = 2 * counts["bytes_past_ascii"] > counts["characters"]
-    if is_other_script and (rate := entry.tokens / counts["characters"]) > _TOKENS_OF_A_CHARACTER_WORTH_A_WARNING:
+    is_other_script = 2 * tally.counts["bytes_past_ascii"] > tally.counts["characters"]
+    if not is_other_script:
+        return
+    rate = entry.tokens / tally.counts["characters"]
+    if rate > _TOKENS_OF_A_CHARACTER_WORTH_A_WARNING:
         yield Notice(
             message=f"{source.short_name} takes {rate:.1f} tokens for each character, as the tokenizer was not made "
             "for its language and spells it in bytes. Choose a model, or a model.tokenizer, that knows the language.",
             warning=True,
         )
-    for key, template in source.layouts.keys.items():
-        if isinstance(template, str) and "\\n" in template:
-            advice = "For a line break, use double quotes in YAML and $'...' in a shell."
-            yield Notice(message=f"data.{key} is {shown(template)}, with a backslash and an n. {advice}", warning=True)
 
 
 def no_rows(source: Source) -> DataError:
@@ -141,10 +157,13 @@ def no_rows(source: Source) -> DataError:
 
 
 def require_usable(source: Source, entry: Entry) -> None:
-    tally, rows = entry.tally, entry.tally.counts["rows"]
+    """Refuses a source that is empty, or of which most would be lost."""
+    tally = entry.tally
+    rows = tally.counts["rows"]
     if not rows:
         raise no_rows(source)
-    if (lost := tally.counts["unknown_characters"] / max(1, tally.counts["characters"])) > 1 / 2:
+    lost = tally.counts["unknown_characters"] / max(1, tally.counts["characters"])
+    if lost > 1 / 2:
         raise DataError(
             f"{source.name}: {min(1, lost):.0%} of its text is unknown to the tokenizer, and would be lost. "
             "Choose a model, or a model.tokenizer, that knows its language."
@@ -154,9 +173,10 @@ def require_usable(source: Source, entry: Entry) -> None:
     if not entry.examples or 2 * (tally.counts["no_room"] + tally.counts["no_answer"]) > rows:
         kinds = [kind for kind in DROPPED_KINDS if kind in tally.places]
         reasons = " ".join(_sentence(source, kind, tally) for kind in kinds)
-        longest = f" The longest example has {max(tally.lengths):,} tokens." if tally.lengths else ""
+        if tally.lengths:
+            reasons += f" The longest example has {max(tally.lengths):,} tokens."
         verdict = "most rows give no example" if entry.examples else "no row gives an example"
-        raise DataError(f"{source.short_name}: {verdict}. {reasons}{longest}")
+        raise DataError(f"{source.short_name}: {verdict}. {reasons}")
 
 
 def refuse_bad_answers(source: Source, entry: Entry) -> None:
@@ -165,12 +185,13 @@ def refuse_bad_answers(source: Source, entry: Entry) -> None:
 
 
 def _has_bad_answers(tally: Tally) -> bool:
-    """In a column of classes, 0 is a class like any other."""
+    """Tells whether a column marks answers as bad. In a column of classes, 0 is a class like any other."""
     return bool(tally.counts["false_labels"] or (tally.counts["undesirable"] and not tally.counts["other_labels"]))
 
 
 def _sentence(source: Source, kind: str, tally: Tally) -> str:
-    counts, places = tally.counts, tally.places[kind]
+    counts = tally.counts
+    places = tally.places[kind]
     limit = {"limit": "data.max_length", "raise_it": "Raise it"}
     if counts["past_positions"]:
         limit = {"limit": "the model's context", "raise_it": "Choose a model with a longer one"}
@@ -178,8 +199,10 @@ def _sentence(source: Source, kind: str, tally: Tally) -> str:
     count = counts[kind]
     if unit == "row":
         amount = f"{count:,} of {counts['rows']:,} rows"
+    elif count == 1:
+        amount = f"1 {unit}"
     else:
-        amount = f"{count:,} {unit}" if count == 1 else f"{count:,} {unit}s"
+        amount = f"{count:,} {unit}s"
     first = source.describe(places[0])
     same_file = [str(number) for file, number in places[1:] if file == places[0][0] and number]
     where = ", ".join([first, *same_file])

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from orchestrator.data.columns import as_text
 from orchestrator.data.rows import RowError, shown
 
-Part = tuple[Literal["text", "reasoning", "call", "result"], Any]
+ContentPart = tuple[Literal["text", "reasoning", "call", "result"], Any]
 
 _PARTS_WITHOUT_TYPE = {
     *("text", "functionCall", "function_call", "functionResponse", "function_response"),
@@ -17,9 +17,9 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_t
 
 
 def as_messages(turn: Any) -> Iterator[dict[str, Any]]:
-    """Messages with plain content. Anthropic and Gemini put the results of tools into a message of the user's."""
+    """Yields messages with plain content. Anthropic and Gemini put the results of tools into a user's message."""
     if isinstance(turn, dict) and not (turn.get("role") or turn.get("from")):
-        turn = _of_item(turn)
+        turn = _message_of_item(turn)
     if not isinstance(turn, dict) or not turn.keys() & {"role", "from"}:
         raise RowError(f"{shown(turn)} is not a message. One has role and content, or from and value.")
     key = next((key for key in ("content", "parts", "value") if turn.get(key) is not None), "content")
@@ -39,15 +39,17 @@ def as_messages(turn: Any) -> Iterator[dict[str, Any]]:
         return
     message = {name: value for name, value in turn.items() if name != key}
     message["content"] = "".join(value for kind, value in parts if kind == "text")
-    if reasoning := [value for kind, value in parts if kind == "reasoning"]:
+    reasoning = [value for kind, value in parts if kind == "reasoning"]
+    if reasoning:
         message["thought"] = "\n\n".join(reasoning)  # beside any field of the message's own, so that both are seen
-    if calls := [value for kind, value in parts if kind == "call"]:
+    calls = [value for kind, value in parts if kind == "call"]
+    if calls:
         message["function_call"] = calls
     yield message
 
 
 def text_of(content: Any, column: str) -> str:
-    """For system text and results, which may be parts too."""
+    """Returns the text of a system prompt or a tool's result, which may come in parts too."""
     if isinstance(content, dict) and isinstance(content.get("parts"), list):
         content = content["parts"]
     if not _is_parts(content, is_data=column != "system"):
@@ -59,7 +61,7 @@ def text_of(content: Any, column: str) -> str:
 
 
 def _is_parts(content: Any, is_data: bool) -> bool:
-    """What a tool returns may be any list of objects, so there only well-known parts count."""
+    """Tells whether content is a list of parts. A tool may return any list, so there only known parts count."""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         return False
     keys = [{key for key, value in part.items() if value is not None} for part in content]
@@ -72,23 +74,27 @@ def _is_parts(content: Any, is_data: bool) -> bool:
     )
 
 
-def _part(given: dict[str, Any]) -> Part:
+def _part(given: dict[str, Any]) -> ContentPart:
     part = {key: value for key, value in given.items() if value is not None}
     kind = part.get("type")
     if kind in ("thinking", "reasoning") or part.get("thought") is True:
         return "reasoning", text_of(part.get("thinking", part.get("reasoning", part.get("text"))), "reasoning")
-    if "reasoningContent" in part and isinstance(thought := _inside(part["reasoningContent"], "reasoningText"), dict):
+    thought = _inside(part.get("reasoningContent"), "reasoningText")
+    if isinstance(thought, dict):
         return "reasoning", as_text(thought.get("text"), "reasoning")
     if kind in ("tool_use", "tool_call"):
         return "call", {key: value for key, value in part.items() if key not in ("type", "cache_control", "caller")}
-    if call := part.get("functionCall") or part.get("function_call") or part.get("toolUse"):
+    call = part.get("functionCall") or part.get("function_call") or part.get("toolUse")
+    if call:
         return "call", _renamed(call, "toolUseId", "id")
     if kind == "tool_result":
         return "result", _result(text_of(part.get("content", ""), "content"), part.get("tool_use_id"), None, part)
-    if isinstance(result := part.get("functionResponse") or part.get("function_response"), dict):
+    result = part.get("functionResponse") or part.get("function_response")
+    if isinstance(result, dict):
         return "result", _result(result.get("response"), result.get("id"), result.get("name"), result)
-    if isinstance(result := part.get("toolResult"), dict) and isinstance(result.get("content"), list):
-        texts = (as_text(_inside(it, "text") or _inside(it, "json"), "toolResult") for it in result["content"])
+    result = part.get("toolResult")
+    if isinstance(result, dict) and isinstance(result.get("content"), list):
+        texts = (as_text(_inside(item, "text") or _inside(item, "json"), "toolResult") for item in result["content"])
         return "result", _result("".join(texts), result.get("toolUseId"), None, result)
     for key in ("text", "refusal", "content", "value"):
         if isinstance(part.get(key), str) and (kind is None or kind in _TEXT_TYPES):
@@ -97,20 +103,22 @@ def _part(given: dict[str, Any]) -> Part:
     raise RowError(f"it has a part of type {shown(name)}, and only text can be learned. Remove that part.")
 
 
-def _of_item(item: dict[str, Any]) -> dict[str, Any]:
-    """The items of OpenAI's Responses API that have no role."""
+def _message_of_item(item: dict[str, Any]) -> dict[str, Any]:
+    """Makes a message of an item that has no role, as in OpenAI's Responses API."""
     kind = item.get("type")
     if kind == "function_call":
         call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
-        flags = {"weight": item["weight"]} if "weight" in item else {}
-        return {"role": "function_call", "tool_calls": [call], **flags}
+        message = {"role": "function_call", "tool_calls": [call]}
+        if "weight" in item:
+            message["weight"] = item["weight"]
+        return message
     if kind == "function_call_output":
         return _result(item.get("output"), item.get("call_id"), None, item)
     if kind == "reasoning":
         parts = item.get("content") or item.get("summary") or []
         if not isinstance(parts, list) or not parts:
             raise RowError("its reasoning is encrypted or missing, and cannot be learned. Remove that item.")
-        return {"role": "assistant", "reasoning_content": "\n\n".join(text_of([it], "reasoning") for it in parts)}
+        return {"role": "assistant", "reasoning_content": "\n\n".join(text_of([part], "reasoning") for part in parts)}
     if "parts" in item:  # Gemini lets the user's role be left out
         return item | {"role": "user"}
     return item
@@ -126,4 +134,6 @@ def _inside(value: Any, key: str) -> Any:
 
 
 def _renamed(value: Any, old: str, new: str) -> Any:
-    return {new if key == old else key: inner for key, inner in value.items()} if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    return {new if key == old else key: inner for key, inner in value.items()}

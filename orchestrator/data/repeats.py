@@ -26,12 +26,14 @@ class Repeats(NamedTuple):
     def __str__(self) -> str:
         if not self.first:
             return f"{self.rows:,}"
-        places = [*self.first, "..."] if self.rows > len(self.first) else self.first
-        return f"{self.rows:,} ({'; '.join(places)})"
+        places = "; ".join(self.first)
+        if self.rows > len(self.first):
+            places += "; ..."
+        return f"{self.rows:,} ({places})"
 
 
 def origins_in(entries: Iterable[Entry], cache: Cache) -> np.ndarray:
-    """One item for each row that gave an example, with the index of its entry as `source`."""
+    """Returns one item for each row that gave an example, with the index of its entry as `source`."""
     return np.concatenate(
         [_origins(batch, index) for index, entry in enumerate(entries) for batch in cache.batches(entry)]
     )
@@ -53,14 +55,14 @@ def row_of_each_example(entry: Entry, cache: Cache) -> np.ndarray:
 
 
 def duplicates(origins: np.ndarray, sources: Sequence[Source]) -> Repeats:
-    """The rows that repeat an earlier one."""
+    """Finds the rows that repeat an earlier one."""
     is_repeat = np.ones(len(origins), dtype=bool)
     is_repeat[np.unique(origins["hash"], return_index=True)[1]] = False
     return Repeats(int(origins["rows"][is_repeat].sum()), _places(origins[is_repeat], sources))
 
 
 def overlap(evaluation: Entry, source: Source | None, trained: np.ndarray, cache: Cache) -> Repeats:
-    """The rows of an evaluation set whose text is among the `trained` origins. A fraction has no `source` to name."""
+    """Finds the evaluation rows whose text is among the `trained` origins. A fraction has no `source` to name."""
     origins = origins_in([evaluation], cache)
     is_seen = np.isin(origins["hash"], trained["hash"])
     if not is_seen.any():
@@ -80,7 +82,8 @@ def overlap(evaluation: Entry, source: Source | None, trained: np.ndarray, cache
 def _blocks_with(is_chosen: np.ndarray, tokens: np.ndarray, entry: Entry, cache: Cache) -> np.ndarray:
     """Tells for each block whether any of its tokens comes from one of the chosen rows."""
     lengths = np.concatenate([batch["length"].to_numpy() for batch in cache.batches(entry)])
-    block_ends, row_ends = np.cumsum(lengths), np.cumsum(tokens)
+    block_ends = np.cumsum(lengths)
+    row_ends = np.cumsum(tokens)
     first_rows = np.searchsorted(row_ends, block_ends - lengths, side="right")
     last_rows = np.searchsorted(row_ends, block_ends)
     chosen_before = np.concatenate([[0], np.cumsum(is_chosen)])

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_DEPTH = 32
+_MOST_CHARACTERS_SHOWN = 60
 
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters. Split it; a long document can be a .txt file."
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
@@ -31,7 +32,7 @@ class RowError(Exception):
 
 
 def measured(place: Place, cells: Cells) -> Row:
-    """A row whose size and nesting are within the limits."""
+    """Returns the row of these cells, or refuses one that is too large or too deeply nested."""
     characters = 0
     level: list[Any] = list(cells.values())
     for _ in range(MAX_DEPTH):
@@ -39,8 +40,11 @@ def measured(place: Place, cells: Cells) -> Row:
         for value in level:
             if isinstance(value, str):
                 characters += len(value)
-            elif isinstance(value, dict | list):
-                inner.extend(value.values() if isinstance(value, dict) else value)
+            elif isinstance(value, dict):
+                inner.extend(value.values())
+                characters += len(value)
+            elif isinstance(value, list):
+                inner.extend(value)
                 characters += len(value)
             if characters > MAX_ROW_CHARACTERS:
                 raise RowError(TOO_LARGE, place)
@@ -51,9 +55,13 @@ def measured(place: Place, cells: Cells) -> Row:
 
 
 def shown(value: Any) -> str:
-    """The start of a user's value, quoted and with control characters escaped."""
-    text = repr(value[:60] if isinstance(value, str) else value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    """Returns the start of a user's value for a message, quoted and with control characters escaped."""
+    if isinstance(value, str):
+        value = value[:_MOST_CHARACTERS_SHOWN]
+    text = repr(value)
+    if len(text) > _MOST_CHARACTERS_SHOWN:
+        return text[: _MOST_CHARACTERS_SHOWN - 3] + "..."
+    return text
 
 
 def printable(text: str) -> str:

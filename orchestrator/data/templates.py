@@ -15,7 +15,7 @@ _INDEX = re.compile(r"-?[0-9]{1,9}")
 
 
 class Template:
-    """`{name}` is a column, `{answers.text[0]}` reaches into one, and `{{` and `}}` are plain braces."""
+    """A template, in which `{name}` is a column, `{answers.text[0]}` reaches into one, and `{{` is a brace."""
 
     def __init__(self, text: str, key: str) -> None:
         self._key = key
@@ -38,9 +38,9 @@ class Template:
         self._texts[-1] += text[position:]
 
     def bind(self, names: Collection[str]) -> Callable[[Cells], str]:
-        """The function that fills the template from rows that have these columns."""
-        if not self._fields and (forgotten := self._column_without_braces(names)):
-            raise RowError(f"data.{self._key} is a template, not a name. Write '{{{forgotten}}}' to read that column.")
+        """Returns the function that fills the template from rows that have these columns."""
+        if not self._fields:
+            self._refuse_column_without_braces(names)
         paths = [self._path_of(field, names) for field in self._fields]
         start, *following = self._texts
 
@@ -54,17 +54,22 @@ class Template:
 
     def bind_cell(self, names: Collection[str]) -> Callable[[Cells], Any]:
         """Like `bind`, but a template that is one column gives that cell as it is, which may be a chat."""
-        fill, column = self.bind(names), self.sole_column(names)
-        return fill if column is None else itemgetter(column)
+        fill = self.bind(names)
+        column = self.sole_column(names)
+        if column is None:
+            return fill
+        return itemgetter(column)
 
     @property
     def name(self) -> str:
-        """For messages: its one field, or else its key."""
+        """What messages call it: its one field, or else its key."""
         return self._fields[0] if len(self._fields) == 1 else self._key
 
     def sole_column(self, names: Collection[str]) -> str | None:
-        """The column, if the template is nothing but that."""
-        return find_column(self._fields[0], names) if self._texts == ["", ""] else None
+        """Returns the column, if the template is nothing but that."""
+        if self._texts != ["", ""]:
+            return None
+        return find_column(self._fields[0], names)
 
     @property
     def fields(self) -> list[str]:
@@ -73,18 +78,19 @@ class Template:
     def columns(self, names: Collection[str]) -> tuple[str, ...]:
         return tuple(self._path_of(field, names)[0] for field in self._fields)
 
-    def _column_without_braces(self, names: Collection[str]) -> str | None:
+    def _refuse_column_without_braces(self, names: Collection[str]) -> None:
         text = self._texts[0].strip()
         for name in (text, text.strip("{} ")):  # the second is Jinja's {{ name }}
             if name and find_column(name, names):
-                return name
-        return None
+                raise RowError(f"data.{self._key} is a template, not a name. Write '{{{name}}}' to read that column.")
 
     def _path_of(self, field: str, names: Collection[str]) -> list[str]:
-        if column := find_column(field, names):
+        column = find_column(field, names)
+        if column:
             return [column]
         first, *steps = _STEPS.findall(field) or [field]
-        if column := find_column(first, names):
+        column = find_column(first, names)
+        if column:
             return [column, *steps]
         if re.search("[:!\"']", field):
             raise RowError(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from orchestrator.data.chats import listed_turns, with_usual_keys
-from orchestrator.data.columns import first_of, is_missing, parsed
+from orchestrator.data.columns import as_list, first_of, is_missing, parsed
 from orchestrator.data.layouts.records import LayoutRequest, Names
 from orchestrator.data.parts import text_of
 from orchestrator.data.rows import Cells, RowError, shown
@@ -26,7 +26,7 @@ class Context(NamedTuple):
 
     @classmethod
     def of(cls, request: LayoutRequest, names: Names, taken: Collection[str] = ()) -> "Context":
-        """Columns that a template has `taken` are in the text already."""
+        """Finds the columns. Those that a template has `taken` are in the text already."""
         free = [name for name in names if name not in taken]
         # Rows without tools may leave the column out, so the absence of data.tools is judged over all rows.
         tools = [request.keys["tools"]] if "tools" in request.keys else ["tools", "functions", "toolConfig"]
@@ -38,13 +38,15 @@ class Context(NamedTuple):
         return tuple(filter(None, self))
 
     def read(self, cells: Cells) -> dict[str, Any]:
-        """Those keyword arguments of `read_chat` for which the row has a value."""
+        """Returns those keyword arguments of `read_chat` for which the row has a value."""
         given: dict[str, Any] = {}
         if not any(self):
             return given
         for key, column in zip(self._fields, self, strict=True):
             if column and not is_missing(cells[column]) and cells[column] not in ("", [], {}, "[]", "{}"):
-                given[key] = text_of(cells[column], "system") if key == "system" else cells[column]
+                given[key] = cells[column]
+        if "system" in given:
+            given["system"] = text_of(given["system"], "system")
         return given
 
 
@@ -53,13 +55,15 @@ def exchange(question: Any, answer: Any) -> list[dict[str, Any]]:
 
 
 def messages_in(value: Any, column: str) -> list[Any] | None:
-    """The messages of a cell that may hold either text or a chat. In CSV a chat is JSON text."""
+    """Returns the messages of a cell that holds a chat, or None if it holds text. In CSV a chat is JSON text."""
     if isinstance(value, str):
-        is_chat = _BEGINS_AS_MESSAGES.match(value) and _NAMES_A_SPEAKER.search(value) and value.rstrip().endswith("]")
-        return listed_turns(value, column) if is_chat else None
-    items = value if isinstance(value, list) else [value]
-    has_speaker = any(isinstance(item, dict) and _is_message(item) for item in items)
-    return items if has_speaker else None
+        if _BEGINS_AS_MESSAGES.match(value) and _NAMES_A_SPEAKER.search(value) and value.rstrip().endswith("]"):
+            return listed_turns(value, column)
+        return None
+    items = as_list(value)
+    if any(isinstance(item, dict) and _is_message(item) for item in items):
+        return items
+    return None
 
 
 def _is_message(item: dict[str, Any]) -> bool:
@@ -68,7 +72,7 @@ def _is_message(item: dict[str, Any]) -> bool:
 
 
 def transcript_in(text: str) -> list[dict[str, Any]] | None:
-    """The turns of a text as in Anthropic's HH-RLHF, which begins with `Human:` and ends in the assistant's."""
+    """Returns the turns of a text as in Anthropic's HH-RLHF, which begins with `Human:` and ends in an answer."""
     before, *parts = _SPEAKER.split(text)
     if before or parts[:1] != ["Human"] or parts[-2] != "Assistant":
         return None
@@ -77,7 +81,7 @@ def transcript_in(text: str) -> list[dict[str, Any]] | None:
 
 
 def turns_of(prompt: str, answer: str) -> tuple[list[Any], list[Any]]:
-    """A plain prompt and its answer, as turns. The prompt may be a transcript that ends in `Assistant:`."""
+    """Makes turns of a plain prompt and its answer. The prompt may be a transcript that ends in `Assistant:`."""
     transcript = transcript_in(prompt)
     if transcript and not transcript[-1]["content"]:
         return transcript[:-1], exchange("", answer.removeprefix(" "))[1:]
@@ -89,10 +93,13 @@ def history_column(names: Names) -> str | None:
     return first_of(names, "history", "chat_history", "conversation_history")
 
 
-def history_in(value: Any) -> list[Any]:
-    """Earlier turns, as LLaMA-Factory's and ms-swift's pairs or as messages."""
-    history = [] if is_missing(value) or value == "" else parsed(value, "the column 'history'")
-    if messages := messages_in(history, "history"):
+def read_history(cells: Cells, column: str | None) -> list[Any]:
+    """Returns a row's earlier turns, which are LLaMA-Factory's and ms-swift's pairs, or messages."""
+    if not column or is_missing(cells[column]) or cells[column] == "":
+        return []
+    history = parsed(cells[column], "the column 'history'")
+    messages = messages_in(history, "history")
+    if messages:
         return messages
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError(f"the column 'history' holds {shown(history)}, not a list of [instruction, output] pairs.")

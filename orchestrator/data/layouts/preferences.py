@@ -11,8 +11,8 @@ from orchestrator.data.layouts.conversations import (
     WITH_TOOLS,
     Context,
     history_column,
-    history_in,
     messages_in,
+    read_history,
     transcript_in,
     turns_of,
 )
@@ -22,26 +22,31 @@ from orchestrator.data.rows import Cells, RowError, shown
 _OPENAI = ("input", "preferred_output", "non_preferred_output")
 _FEWEST_WORDS_OF_A_PROMPT = 3
 
-Reader = Callable[[Cells], Any]
+CellReader = Callable[[Cells], Any]
 
 
 def preference(request: LayoutRequest, names: Names) -> Layout:
     if not request.keys and all(name in names for name in _OPENAI):
         return Layout("OpenAI preferences", _read_openai, _OPENAI)
-    (chosen, of_chosen), (rejected, of_rejected) = (_value(request, key, names) for key in ("chosen", "rejected"))
-    prompt, prompt_columns = _prompt(request, [name for name in names if name not in (*of_chosen, *of_rejected)], names)
-    taken = (*prompt_columns, *of_chosen, *of_rejected)
-    setting = Context.of(request, names, taken)
+    chosen, chosen_columns = _value(request, "chosen", names)
+    rejected, rejected_columns = _value(request, "rejected", names)
+    answer_columns = (*chosen_columns, *rejected_columns)
+    prompt, prompt_columns = _prompt(request, [name for name in names if name not in answer_columns], names)
+    taken = (*prompt_columns, *answer_columns)
+    context_columns = Context.of(request, names, taken)
     history = history_column([name for name in names if name not in taken])
-    columns = (*taken, *setting.columns, *filter(None, [history]))
+    columns = (*taken, *context_columns.columns, *filter(None, [history]))
     unread = [name for name in names if name not in columns]
 
     def read(cells: Cells) -> Preference:
-        given, answers = prompt(cells) if prompt else None, (chosen(cells), rejected(cells))
-        beside, earlier = setting.read(cells), history_in(cells[history]) if history else []
+        given = prompt(cells) if prompt else None
+        answers = (chosen(cells), rejected(cells))
+        beside = context_columns.read(cells)
+        earlier = read_history(cells, history)
         if any(isinstance(value, list | dict) for value in (given, *answers)):
             return _chats(earlier, given, answers, beside)
-        better, worse = as_text(answers[0], "chosen"), as_text(answers[1], "rejected")
+        better = as_text(answers[0], "chosen")
+        worse = as_text(answers[1], "rejected")
         are_chats = request.as_chats or beside or earlier
         if prompt is None:
             if not request.keys:
@@ -51,15 +56,18 @@ def preference(request: LayoutRequest, names: Names) -> Layout:
             return _with_shared_start(better, worse)
         text = as_text(given, "prompt")
         if are_chats:
-            (turns, first), (_, second) = turns_of(text, better), turns_of(text, worse)
+            turns, first = turns_of(text, better)
+            _, second = turns_of(text, worse)
             return _chats(earlier, turns, (first, second), beside)
         return Preference(Pair(text, better), Pair(text, worse))
 
-    name = ("prompt, " if prompt else "") + "chosen and rejected" + (WITH_TOOLS if setting.tools else "")
+    name = "prompt, chosen and rejected" if prompt else "chosen and rejected"
+    if context_columns.tools:
+        name += WITH_TOOLS
     return Layout(name, read, columns)
 
 
-def _prompt(request: LayoutRequest, free: Names, names: Names) -> tuple[Reader | None, tuple[str, ...]]:
+def _prompt(request: LayoutRequest, free: Names, names: Names) -> tuple[CellReader | None, tuple[str, ...]]:
     """Gives the function that reads the prompt, and its columns. `free` are those that no answer is read from."""
     if "prompt" in request.keys:
         return _value(request, "prompt", names)
@@ -74,7 +82,8 @@ def _prompt(request: LayoutRequest, free: Names, names: Names) -> tuple[Reader |
 
     def read(cells: Cells) -> Any:
         extra = optional_text(cells, context)
-        if turns := messages_in(cells[column], column):
+        turns = messages_in(cells[column], column)
+        if turns:
             if extra and not any(extra in message["content"] for message in read_chat(turns, column).messages):
                 raise RowError(f"the column {shown(context)} has no place beside a chat. Move its text into a message.")
             return turns
@@ -83,12 +92,14 @@ def _prompt(request: LayoutRequest, free: Names, names: Names) -> tuple[Reader |
         text = optional_text(cells, column)
         if extra in text and column != find_column("instruction", free):  # a prompt that was made from it
             return text
-        return f"{text}\n\n{extra}" if text else extra
+        if not text:
+            return extra
+        return f"{text}\n\n{extra}"
 
     return read, (column, *filter(None, [context]))
 
 
-def _value(request: LayoutRequest, key: str, names: Names) -> tuple[Reader, tuple[str, ...]]:
+def _value(request: LayoutRequest, key: str, names: Names) -> tuple[CellReader, tuple[str, ...]]:
     template = request.template(key)
     cell = template.bind_cell(names)
 
@@ -100,7 +111,10 @@ def _value(request: LayoutRequest, key: str, names: Names) -> tuple[Reader, tupl
 
 
 def _refuse_unread_prompt(cells: Cells, unread: list[str], answer: str) -> None:
-    """Two answers to one question often begin alike, and that start would be taken for the prompt."""
+    """Refuses a row whose prompt may be in an unread column.
+
+    Two answers to one question often begin alike, and that start would be taken for the prompt.
+    """
     if transcript_in(answer):
         return
     for name in unread:
@@ -151,13 +165,13 @@ def _chats(earlier: list[Any], prompt: Any, answers: tuple[Any, Any], beside: di
         shared += 1
     given = _merged(_turns(prompt, "user"), better[:shared])
     if earlier:
-        systems = len(list(takewhile(lambda turn: _gist(turn)[0] == "system", given)))
+        systems = len(list(takewhile(lambda turn: _role_and_text(turn)[0] == "system", given)))
         given = given[:systems] + _merged(earlier, given[systems:], are_distinct=True)
     if not given:
         raise RowError("the row has no prompt, and its chats do not begin alike. Set data.prompt or data.messages.")
     chats = []
     for name, turns in (("chosen", better), ("rejected", worse)):
-        if turns[shared:] and _gist(turns[shared])[0] in ("system", "user"):
+        if turns[shared:] and _role_and_text(turns[shared])[0] in ("system", "user"):
             raise RowError(
                 f"message {shared + 1} of {shown(name)} is not the assistant's, and the other answer lacks it. "
                 "Give both answers the same prompt."
@@ -169,10 +183,11 @@ def _chats(earlier: list[Any], prompt: Any, answers: tuple[Any, Any], beside: di
 
 
 def _merged(prompt: list[Any], repeated: list[Any], are_distinct: bool = False) -> list[Any]:
-    """The turns of the prompt's column and those that both answers begin with, each of them once."""
+    """Joins the turns of the prompt's column and those that both answers begin with, each of them once."""
     if not prompt or not repeated:
         return prompt + repeated
-    of_prompt, of_answers = [_gist(turn) for turn in prompt], [_gist(turn) for turn in repeated]
+    of_prompt = [_role_and_text(turn) for turn in prompt]
+    of_answers = [_role_and_text(turn) for turn in repeated]
     if _is_within(of_prompt, of_answers):
         return repeated
     for count in range(min(len(prompt), len(repeated)), 0, -1):
@@ -189,7 +204,7 @@ def _merged(prompt: list[Any], repeated: list[Any], are_distinct: bool = False) 
 
 
 def _is_within(turns: list[tuple[str, str]], others: list[tuple[str, str]]) -> bool:
-    """Whether each turn's text is part of one of the others, in the same role and order."""
+    """Tells whether each turn's text is part of one of the others, in the same role and order."""
     remaining = iter(others)  # each search goes on where the last one ended
     for role, text in turns:
         if not any(role == other_role and text in other_text for other_role, other_text in remaining):
@@ -197,8 +212,8 @@ def _is_within(turns: list[tuple[str, str]], others: list[tuple[str, str]]) -> b
     return True
 
 
-def _gist(turn: Any) -> tuple[str, str]:
-    """A turn's role and text, however it is spelled."""
+def _role_and_text(turn: Any) -> tuple[str, str]:
+    """Returns a turn's role and text, however it is spelled."""
     message: Message = read_chat([turn], "chosen").messages[0]
     return message["role"], message["content"].strip()
 
@@ -206,7 +221,9 @@ def _gist(turn: Any) -> tuple[str, str]:
 def _turns(value: Any, role: str) -> list[Any]:
     if value is None or isinstance(value, list) or (role == "user" and value == ""):
         return value or []
-    return [value if isinstance(value, dict) else {"role": role, "content": value}]
+    if isinstance(value, dict):
+        return [value]
+    return [{"role": role, "content": value}]
 
 
 def _read_openai(cells: Cells) -> Preference:

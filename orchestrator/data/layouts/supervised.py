@@ -4,14 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.data.chats import Chat, read_chat
-from orchestrator.data.columns import as_text, find_column, first_of, listed, optional_text, require_column, truth_of
+from orchestrator.data.columns import (
+    as_list,
+    as_text,
+    find_column,
+    first_of,
+    listed,
+    optional_text,
+    require_column,
+    truth_of,
+)
 from orchestrator.data.layouts.conversations import (
     WITH_TOOLS,
     Context,
     exchange,
     history_column,
-    history_in,
     messages_in,
+    read_history,
     turns_of,
 )
 from orchestrator.data.layouts.records import Layout, LayoutRequest, Names, Pair
@@ -48,7 +57,8 @@ def supervised(request: LayoutRequest, names: Names) -> Layout:
     if known:
         return known[0]
     # These names are common beside the other layouts, so they count only where none of those fits.
-    if dolly := _alpaca(request, names, "response"):
+    dolly = _alpaca(request, names, "response")
+    if dolly:
         return dolly
     for column in ("contents", "conversation"):
         if find_column(column, names):
@@ -62,26 +72,32 @@ def supervised(request: LayoutRequest, names: Names) -> Layout:
 
 
 def _templates(request: LayoutRequest, names: Names) -> Layout:
-    prompt, completion = request.template("prompt"), request.template("completion")
-    given, answer = prompt.bind_cell(names), completion.bind_cell(names)
+    prompt = request.template("prompt")
+    completion = request.template("completion")
+    given = prompt.bind_cell(names)
+    answer = completion.bind_cell(names)
     taken = (*prompt.columns(names), *completion.columns(names))
-    setting = Context.of(request, names, taken)
+    context_columns = Context.of(request, names, taken)
     # The templates say what the text is, so a column of system text counts only in rows that are chats anyway.
     if not request.as_chats:
-        setting = setting._replace(system=None, tools=None)
+        context_columns = context_columns._replace(system=None, tools=None)
 
     def read(cells: Cells) -> Pair | Chat:
-        return _pair_or_chat(request, given(cells), answer(cells), (prompt.name, completion.name), setting.read(cells))
+        return _pair_or_chat(
+            request, given(cells), answer(cells), (prompt.name, completion.name), context_columns.read(cells)
+        )
 
-    return Layout("templates", read, (*taken, *setting.columns), prompt.columns(names))
+    return Layout("templates", read, (*taken, *context_columns.columns), prompt.columns(names))
 
 
 def _chat(request: LayoutRequest, wanted: str, names: Names) -> Layout:
-    column, setting = require_column(wanted, names, "messages"), Context.of(request, names)
-    mask, answer = first_of(names, *_MASKS), first_of(names, "response", "answer", "output", "completion")
+    column = require_column(wanted, names, "messages")
+    context_columns = Context.of(request, names)
+    mask = first_of(names, *_MASKS)
+    answer = first_of(names, "response", "answer", "output", "completion")
 
     def read(cells: Cells) -> Chat:
-        chat = read_chat(cells[column], column, **setting.read(cells))
+        chat = read_chat(cells[column], column, **context_columns.read(cells))
         if request.needs_labels and mask:
             _refuse_mask(chat, cells[mask], mask)
         is_unanswered = bool(chat.messages) and chat.messages[-1]["role"] == "user"
@@ -93,13 +109,15 @@ def _chat(request: LayoutRequest, wanted: str, names: Names) -> Layout:
             )
         return chat
 
-    name = _CHAT_LAYOUTS.get(wanted, "messages") + (WITH_TOOLS if setting.tools else "")
-    return Layout(name, read, (column, *setting.columns))
+    name = _CHAT_LAYOUTS.get(wanted, "messages")
+    if context_columns.tools:
+        name += WITH_TOOLS
+    return Layout(name, read, (column, *context_columns.columns))
 
 
 def _refuse_mask(chat: Chat, mask: Any, column: str) -> None:
-    """A column may have a weight for the whole chat, or one for each message."""
-    weights = mask if isinstance(mask, list) else [mask]
+    """Refuses a column that masks an answer. It may have a weight for the whole chat, or one for each message."""
+    weights = as_list(mask)
     if len(weights) == len(chat.messages):
         weights = [weights[index] for index in chat.trained]
     if any(truth_of(weight) is False for weight in weights):
@@ -110,29 +128,41 @@ def _refuse_mask(chat: Chat, mask: Any, column: str) -> None:
 
 
 def _alpaca(request: LayoutRequest, names: Names, answer_column: str) -> Layout | None:
-    instruction, output = find_column("instruction", names), find_column(answer_column, names)
+    instruction = find_column("instruction", names)
+    output = find_column(answer_column, names)
     if not instruction or not output:
         return None
-    given, history = first_of(names, "input", "context"), history_column(names)
-    setting, are_chats = Context.of(request, names), request.has_chat_template or request.as_chats
+    given = first_of(names, "input", "context")
+    history = history_column(names)
+    context_columns = Context.of(request, names)
+    are_chats = request.has_chat_template or request.as_chats
 
     def read(cells: Cells) -> Pair | Chat:
-        task, answer = as_text(cells[instruction], instruction), as_text(cells[output], output)
-        context, beside = optional_text(cells, given), setting.read(cells)
-        earlier = history_in(cells[history]) if history else []
+        task = as_text(cells[instruction], instruction)
+        answer = as_text(cells[output], output)
+        context = optional_text(cells, given)
+        beside = context_columns.read(cells)
+        earlier = read_history(cells, history)
         if are_chats or earlier or beside.keys() - {"system"}:
-            last = exchange(f"{task}\n\n{context}" if context else task, answer)
-            return read_chat([*earlier, *last], instruction, **beside)
-        preamble = beside.get("system") or _ALPACA_PREAMBLE.format(_ALPACA_WITH_INPUT if context else "")
-        context = f"### Input:\n{context}\n\n" if context else ""
-        return Pair(f"{preamble}\n\n### Instruction:\n{task}\n\n{context}### Response:\n", answer)
+            if context:
+                task += f"\n\n{context}"
+            return read_chat([*earlier, *exchange(task, answer)], instruction, **beside)
+        return Pair(_alpaca_prompt(task, context, beside.get("system")), answer)
 
-    columns = (instruction, output, *filter(None, (given, history)), *setting.columns)
+    columns = (instruction, output, *filter(None, (given, history)), *context_columns.columns)
     return Layout(ALPACA_AS_CHATS if are_chats else ALPACA, read, columns)
 
 
+def _alpaca_prompt(task: str, context: str, system: str | None) -> str:
+    if context:
+        preamble = system or _ALPACA_PREAMBLE.format(_ALPACA_WITH_INPUT)
+        return f"{preamble}\n\n### Instruction:\n{task}\n\n### Input:\n{context}\n\n### Response:\n"
+    preamble = system or _ALPACA_PREAMBLE.format("")
+    return f"{preamble}\n\n### Instruction:\n{task}\n\n### Response:\n"
+
+
 def unanswered(request: LayoutRequest, names: Names) -> Layout:
-    """The rows of `supervised`, whose answers may be missing and are not read. They take the form of the run's."""
+    """Reads the rows of `supervised` without their answers, which may be missing. They take the form of the run's."""
     keys = {key: value for key, value in request.keys.items() if key in ("prompt", "messages", "tools")}
     request = request._replace(keys=keys, as_chats=request.as_chats or request.has_chat_template)
     if "prompt" in keys:
@@ -148,17 +178,19 @@ def unanswered(request: LayoutRequest, names: Names) -> Layout:
 
 
 def _prompt_and_completion(request: LayoutRequest, names: Names) -> Layout | None:
-    prompt, completion = find_column("prompt", names), find_column("completion", names)
+    prompt = find_column("prompt", names)
+    completion = find_column("completion", names)
     if not prompt or not completion:
         return None
-    setting, history = Context.of(request, names), history_column(names)
+    context_columns = Context.of(request, names)
+    history = history_column(names)
 
     def read(cells: Cells) -> Pair | Chat:
-        earlier = history_in(cells[history]) if history else []
-        beside = setting.read(cells)
+        earlier = read_history(cells, history)
+        beside = context_columns.read(cells)
         return _pair_or_chat(request, cells[prompt], cells[completion], (prompt, completion), beside, earlier)
 
-    columns = (prompt, completion, *setting.columns, *filter(None, [history]))
+    columns = (prompt, completion, *context_columns.columns, *filter(None, [history]))
     return Layout("prompt and completion", read, columns, (prompt,))
 
 
@@ -172,12 +204,17 @@ def _pair_or_chat(
 ) -> Pair | Chat:
     asked = messages_in(given, columns[0])
     # Beside a plain prompt, JSON text is what the model is to write, whatever it looks like.
-    answered = messages_in(answer, columns[1]) if asked or not isinstance(answer, str) else None
-    pair = Pair("" if asked else as_text(given, columns[0]), "" if answered else as_text(answer, columns[1]))
+    answered = None
+    if asked or not isinstance(answer, str):
+        answered = messages_in(answer, columns[1])
+    prompt_text = "" if asked else as_text(given, columns[0])
+    answer_text = "" if answered else as_text(answer, columns[1])
+    pair = Pair(prompt_text, answer_text)
     if not (asked or answered or beside or earlier or request.as_chats):
         return pair
     prompt, reply = turns_of(*pair)
-    prompt, reply = asked or prompt, answered or reply
+    prompt = asked or prompt
+    reply = answered or reply
     if reply[: len(prompt)] == prompt:  # the completion repeats the whole chat
         reply = reply[len(prompt) :]
     if earlier and asked:

@@ -26,7 +26,10 @@ def read_columnar(reading: Reading) -> Iterator[Row]:
         if reading.compression and not _starts_with(file, _PARQUET_MAGIC):
             file = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(reading.stream(), file)
-        batches = _parquet_batches(reading, file) if reading.format == "parquet" else _arrow_batches(file)
+        if reading.format == "parquet":
+            batches = _parquet_batches(reading, file)
+        else:
+            batches = _arrow_batches(file)
         for number, cells in enumerate(cells_of(batches, reading.index), start=1):
             yield reading.row(number, cells)
 
@@ -43,12 +46,13 @@ def cells_of(batches: Iterable[pa.RecordBatch | pa.Table], file_index: int) -> I
 
 
 def require_distinct(names: Iterable[str], file_index: int) -> None:
-    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+    repeated = [name for name, times in Counter(names).items() if times > 1]
+    if repeated:
         raise RowError(f"two columns are called {shown(repeated[0])}. Rename one.", (file_index, 0))
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:
-    """Arrow gives all objects of a column the same keys and fills them with nulls, which a chat would then show."""
+    """Removes the nulls with which Arrow gives all objects of a column the same keys. A chat would show them."""
     if value is None:
         return None
     if _is_json(kind):
@@ -57,7 +61,9 @@ def _as_written(value: Any, kind: pa.DataType) -> Any:
         return {key: _as_written(inner, kind[key].type) for key, inner in value.items() if inner is not None}
     if pa.types.is_map(kind):
         return {key: _as_written(inner, kind.item_type) for key, inner in value}
-    return [_as_written(inner, kind.value_type) for inner in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_as_written(inner, kind.value_type) for inner in value]
+    return value
 
 
 def _is_json(kind: pa.DataType) -> bool:

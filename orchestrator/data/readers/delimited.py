@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from orchestrator.data.columns import folded
-from orchestrator.data.readers.stray_quotes import Record, without_swallowed_rows
+from orchestrator.data.readers.stray_quotes import CsvRecord, without_swallowed_rows
 from orchestrator.data.readers.streams import Reading
 from orchestrator.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, shown
 
@@ -35,10 +35,7 @@ def read_delimited(reading: Reading) -> Iterator[Row]:
     records = _records(reading, table, chain(top[table.first_line :], lines), _is_padded(reading, table, top))
     if reading.spec.quoted is None:
         records = without_swallowed_rows(reading, records, table.delimiter)
-    number, _, header = (0, [], reading.spec.columns) if reading.spec.columns else next(records, Record(0, [], []))
-    names = [name.strip() for name in header]
-    if repeated := [name for name, times in Counter(filter(None, names)).items() if times > 1]:
-        raise reading.error(number, f"two columns are called {shown(repeated[0])}. Rename one.")
+    names = _column_names(reading, records)
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     folded_names = list(map(folded, names[:width]))
 
@@ -55,25 +52,46 @@ def read_delimited(reading: Reading) -> Iterator[Row]:
             yield reading.row(number, {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
+def _column_names(reading: Reading, records: Iterator[CsvRecord]) -> list[str]:
+    """Returns the job's `columns`, or else takes the header from the records."""
+    if reading.spec.columns:
+        header = CsvRecord(0, [], reading.spec.columns)
+    else:
+        header = next(records, CsvRecord(0, [], []))
+    names = [name.strip() for name in header.cells]
+    repeated = [name for name, times in Counter(filter(None, names)).items() if times > 1]
+    if repeated:
+        raise reading.error(header.number, f"two columns are called {shown(repeated[0])}. Rename one.")
+    return names
+
+
 def _is_name(cell: str, folded_name: str) -> bool:
     return len(cell) < 200 and folded(cell) == folded_name
 
 
 def _find_table(reading: Reading, top: Sequence[str]) -> _Table:
-    """The header is the first line that has the job's columns, with any of the usual delimiters."""
+    """Finds the header, which is the first line that has the job's columns with any of the usual delimiters."""
     hint = _EXCEL_HINT.fullmatch(top[0]) if top else None
-    delimiters = reading.spec.delimiter or (hint[1] if hint else _DELIMITERS[reading.format])
+    if reading.spec.delimiter:
+        delimiters = reading.spec.delimiter
+    elif hint:
+        delimiters = hint[1]
+    else:
+        delimiters = _DELIMITERS[reading.format]
     start = next((index for index, line in enumerate(top) if line.strip() and not (hint and index == 0)), 0)
-    if not reading.spec.columns:
+    columns = reading.spec.columns or []
+    if not columns:
         for index in range(start, len(top)):
             for delimiter in delimiters:
                 if reading.is_header(_cells_of(top[index:], delimiter)):
                     return _Table(delimiter, index)
-    widths = {delimiter: len(_cells_of(top[start:], delimiter)) for delimiter in delimiters}
-    fitting = [delimiter for delimiter, width in widths.items() if width == len(reading.spec.columns or ())]
-    if len(reading.spec.columns or ()) == 1:
+    if len(columns) == 1:
         return _Table(delimiters[0], start)
-    return _Table(fitting[0] if fitting else max(widths, key=widths.__getitem__), start)
+    widths = {delimiter: len(_cells_of(top[start:], delimiter)) for delimiter in delimiters}
+    for delimiter, width in widths.items():
+        if width == len(columns):
+            return _Table(delimiter, start)
+    return _Table(max(widths, key=widths.__getitem__), start)
 
 
 def _cells_of(lines: Sequence[str], delimiter: str) -> list[str]:
@@ -84,15 +102,15 @@ def _cells_of(lines: Sequence[str], delimiter: str) -> list[str]:
 
 
 def _is_padded(reading: Reading, table: _Table, top: Sequence[str]) -> bool:
-    """Whether the header has a space after each delimiter. Otherwise a leading space is part of its cell."""
+    """Tells whether the header has a space after each delimiter. Otherwise a leading space is part of its cell."""
     if reading.spec.columns or not top:
         return False
     later_names = top[table.first_line].split(table.delimiter)[1:]
     return bool(later_names) and all(name.startswith(" ") for name in later_names)
 
 
-def _records(reading: Reading, table: _Table, lines: Iterable[str], padded: bool) -> Iterator[Record]:
-    """The rows that are not blank."""
+def _records(reading: Reading, table: _Table, lines: Iterable[str], padded: bool) -> Iterator[CsvRecord]:
+    """Yields the rows that are not blank."""
     of_row: list[str] = []
 
     def remembered() -> Iterator[str]:
@@ -106,12 +124,14 @@ def _records(reading: Reading, table: _Table, lines: Iterable[str], padded: bool
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield Record(number, of_row.copy(), cells)
+                yield CsvRecord(number, of_row.copy(), cells)
             number += len(of_row)
             of_row.clear()
     except csv.Error as error:
-        stray_quote = (
+        if "field limit" in str(error):
+            raise reading.error(number, TOO_LARGE) from None
+        raise reading.error(
+            number,
             "a cell begins with a quotation mark and does not end with one. Double the marks inside quoted cells or, "
-            "if this file quotes no cells, set {path: ..., quoted: false}."
-        )
-        raise reading.error(number, TOO_LARGE if "field limit" in str(error) else stray_quote) from None
+            "if this file quotes no cells, set {path: ..., quoted: false}.",
+        ) from None

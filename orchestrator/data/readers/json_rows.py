@@ -36,7 +36,8 @@ _DECODER = json.JSONDecoder(parse_float=TypedNumber, object_pairs_hook=_object)
 
 
 def read_json(reading: Reading) -> Iterator[Row]:
-    cursor, in_array = _Cursor(reading), False
+    cursor = _Cursor(reading)
+    in_array = False
     while character := cursor.peek():
         if character == "{":
             yield cursor.take_row()
@@ -112,12 +113,14 @@ class _Cursor:
     def _read_more(self) -> bool:
         """At least doubles what is pending, which keeps the retries on a long row linear."""
         pending = self._text[self._position :]
-        wanted, pieces = max(_READ_AHEAD, len(pending)), [pending]
+        wanted = max(_READ_AHEAD, len(pending))
+        pieces = [pending]
         for _, piece in self._pieces:
             pieces.append(piece)
             wanted -= len(piece)
             if wanted <= 0:
                 break
         if len(pieces) > 1:
-            self._text, self._position, self._lines_counted_to = "".join(pieces), 0, 0
+            self._text = "".join(pieces)
+            self._position = self._lines_counted_to = 0
         return len(pieces) > 1

@@ -27,7 +27,7 @@ def read_object(rows: Any) -> Iterator[Row]:
 
 
 def _plain(value: Any, in_array: bool = False) -> Any:
-    """Python's own types in the place of NumPy's, and None for what pandas calls missing."""
+    """Puts Python's own types in the place of NumPy's, and None for what pandas calls missing."""
     if type(value) is str:
         return value
     if isinstance(value, Mapping):
@@ -38,4 +38,6 @@ def _plain(value: Any, in_array: bool = False) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist(), in_array=True)
     pandas = sys.modules.get("pandas")
-    return None if pandas and (value is pandas.NA or value is pandas.NaT) else value
+    if pandas and (value is pandas.NA or value is pandas.NaT):
+        return None
+    return value

@@ -29,7 +29,7 @@ def read_paragraphs(reading: Reading) -> Iterator[Row]:
 
 
 def read_document(reading: Reading, most_lines: float) -> Iterator[Row]:
-    """The whole file as one document of any size, in excerpts. Its lines count as its rows."""
+    """Reads the whole file as one document of any size, in excerpts. Its lines count as its rows."""
     pieces = (piece for _, piece in takewhile(lambda pair: pair[0] <= most_lines, reading.pieces()))
     number = 1
     for excerpt in excerpts(_without_final_space(pieces)):
@@ -40,10 +40,11 @@ def read_document(reading: Reading, most_lines: float) -> Iterator[Row]:
 
 
 def _without_final_space(pieces: Iterable[str]) -> Iterator[str]:
-    """Editors differ in how they end a file."""
+    """Drops the white space at the end of a file, in which editors differ."""
     held_back: list[str] = []
     for piece in pieces:
-        if text := piece.rstrip():
+        text = piece.rstrip()
+        if text:
             yield "".join(held_back) + text
             held_back.clear()
         held_back.append(piece[len(text) :])

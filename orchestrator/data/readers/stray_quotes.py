@@ -12,37 +12,38 @@ from typing import NamedTuple
 from orchestrator.data.readers.streams import Reading
 
 _ROWS_READ_AHEAD = 100
-_ROWS_REMEMBERED, _LONGEST_CELL_REMEMBERED = 5000, 200  # enough to know a column of labels
-_LEAST_SHARE_OF_A_HABIT = 0.1
+_ROWS_REMEMBERED = 5000  # enough to know a column of labels
+_LONGEST_CELL_REMEMBERED = 200
+_LEAST_SHARE_TO_BE_USUAL = 0.1
 _ENDS_IN_INCHES = re.compile(r'\d"\s*$')
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     """A row of a table, with the lines that it was read from."""
 
     number: int
-    """Of its first line."""
+    """The number of its first line."""
     lines: list[str]
     cells: list[str]
 
 
-def without_swallowed_rows(reading: Reading, records: Iterator[Record], delimiter: str) -> Iterator[Record]:
-    """The same records. One that is likely several rows is an error, and one that may be is noted."""
-    habits = _Habits()
+def without_swallowed_rows(reading: Reading, records: Iterator[CsvRecord], delimiter: str) -> Iterator[CsvRecord]:
+    """Yields the same records. One that is likely several rows is an error, and one that may be is noted."""
+    style = _FileStyle()
     for first in records:
         following = islice(records, _ROWS_READ_AHEAD) if _as_rows(first, delimiter) else ()
         batch = [(record, _as_rows(record, delimiter)) for record in (first, *following)]
         for record, rows in batch:
             if not rows:
-                habits.learn_from(record)
+                style.learn_from(record)
         for record, rows in batch:
             if rows:
-                _review(reading, record, rows, habits)
+                _review(reading, record, rows, style)
             yield record
 
 
-def _as_rows(record: Record, delimiter: str) -> list[list[str]]:
-    """The cells of each line, if the record has several lines that would all be rows without quoting."""
+def _as_rows(record: CsvRecord, delimiter: str) -> list[list[str]]:
+    """Returns the cells of each line, if the record has several lines that would all be rows without quoting."""
     if len(record.lines) == 1:
         return []
     rows = [line.removesuffix("\n").split(delimiter) for line in record.lines if line.strip()]
@@ -55,7 +56,7 @@ def _as_rows(record: Record, delimiter: str) -> list[list[str]]:
     return rows if are_rows else []
 
 
-class _Habits:
+class _FileStyle:
     """How the rows of a file that are beyond doubt are written."""
 
     def __init__(self) -> None:
@@ -66,7 +67,7 @@ class _Habits:
         self._values: defaultdict[int, set[str]] = defaultdict(set)
         self._starts: Counter[tuple[int, str]] = Counter()
 
-    def learn_from(self, record: Record) -> None:
+    def learn_from(self, record: CsvRecord) -> None:
         text = "".join(record.lines)
         if '"' in text:
             is_bare = '""' not in text and any('"' in cell for cell in record.cells)
@@ -81,16 +82,16 @@ class _Habits:
                     self._values[column].add(cell.strip())
 
     def is_prose(self, rows: list[list[str]]) -> bool:
-        """Prose has a space or a line break after a comma, which in most tables no cell begins with."""
+        """Tells whether a space or a line break follows a comma, which in most tables no cell begins with."""
         for row in rows[:-1]:
             for column, cell in enumerate(row[1:], start=1):
                 start = _start_of(cell)
-                if start != "text" and self._starts[column, start] <= _LEAST_SHARE_OF_A_HABIT * self._rows:
+                if start != "text" and self._starts[column, start] <= _LEAST_SHARE_TO_BE_USUAL * self._rows:
                     return True
         return False
 
     def has_known_column(self, rows: list[list[str]]) -> bool:
-        """Whether in some column, such as that of the labels, each of these rows has a value that others have too."""
+        """Tells whether in some column, such as the labels', each of these rows has a value that others have too."""
         columns = enumerate(zip(*rows, strict=True))
         return any({cell.strip() for cell in cells} <= self._values[column] for column, cells in columns)
 
@@ -98,17 +99,19 @@ class _Habits:
 def _start_of(cell: str) -> str:
     if not cell:
         return "nothing"
-    return "space" if cell[0].isspace() else "text"
+    if cell[0].isspace():
+        return "space"
+    return "text"
 
 
-def _review(reading: Reading, record: Record, rows: list[list[str]], habits: _Habits) -> None:
+def _review(reading: Reading, record: CsvRecord, rows: list[list[str]], style: _FileStyle) -> None:
     if len(record.cells) == 1:  # any text of several lines looks like rows of one column
-        is_possible = not habits.quotes_cells
+        is_possible = not style.quotes_cells
         is_likely = is_possible and len(rows) > 2 and bool(_ENDS_IN_INCHES.search(record.lines[-1]))
     else:
-        is_possible = not habits.is_prose(rows)
-        is_likely = is_possible and not habits.has_cells_of_several_lines
-    if is_likely or (is_possible and habits.has_bare_quotes) or habits.has_known_column(rows):
+        is_possible = not style.is_prose(rows)
+        is_likely = is_possible and not style.has_cells_of_several_lines
+    if is_likely or (is_possible and style.has_bare_quotes) or style.has_known_column(rows):
         last_line = record.number + len(record.lines) - 1
         raise reading.error(
             record.number,

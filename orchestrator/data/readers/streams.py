@@ -19,7 +19,7 @@ _PIECE_CHARACTERS = 2**16
 class Reading:
     file: pa.NativeFile
     index: int
-    """Of the file among those of its source."""
+    """The position of the file among those of its source."""
     format: Format
     compression: str | None
     spec: SourceSpec
@@ -41,7 +41,9 @@ class Reading:
     def share_read(self) -> float:
         if self.progress is not None:
             return self.progress
-        return 1.0 if self.file.closed else self.file.tell() / max(self.file.size(), 1)
+        if self.file.closed:
+            return 1.0
+        return self.file.tell() / max(self.file.size(), 1)
 
     def stream(self) -> io.BufferedReader:
         if self.compression == "xz":
@@ -50,7 +52,7 @@ class Reading:
         return io.BufferedReader(raw, buffer_size=2**20)
 
     def pieces(self) -> Iterator[tuple[int, str]]:
-        """Each line with its number, long ones in several pieces. Every kind of line end becomes `\\n`."""
+        """Yields each line with its number, long ones in several pieces. Every kind of line end becomes `\\n`."""
         stream = self.stream()
         encoding = self.spec.encoding or json.detect_encoding(stream.peek(4)[:4])
         number = 1

@@ -15,7 +15,7 @@ __all__ = ["Source", "open_source"]
 
 
 def open_source(spec: SourceSpec, layouts: Layouts, seed: int, role: str) -> Source:
-    """`role` is `train` or `eval`."""
+    """Returns the source that `spec` names. `role` is `train` or `eval`."""
     if isinstance(spec.path, InMemory):
         return ObjectSource(spec, layouts, seed, role)
     if is_placeholder(spec.path):
@@ -26,4 +26,6 @@ def open_source(spec: SourceSpec, layouts: Layouts, seed: int, role: str) -> Sou
     with explained(printable(spec.path)):
         by_split = (spec.split or spec.subset) and Path(spec.path).is_dir()
         is_dataset = is_hub_id(spec.path) or by_split or hub.is_saved_dataset(spec.path)
-    return ObjectSource(spec, layouts, seed, role) if is_dataset else FileSource(spec, layouts, seed)
+    if is_dataset:
+        return ObjectSource(spec, layouts, seed, role)
+    return FileSource(spec, layouts, seed)

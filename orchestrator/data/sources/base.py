@@ -39,13 +39,16 @@ class Source(ABC):
 
     @abstractmethod
     def all_rows(self, tally: Tally) -> Iterator[Row]:
-        """The rows, whatever the limit."""
+        """Yields the rows, whatever the limit."""
 
     @abstractmethod
     def share_read(self) -> float: ...
 
     def describe(self, place: Place) -> str:
-        return f"{self.name}, row {place[1]:,}" if place[1] else self.name
+        _, number = place
+        if not number:
+            return self.name
+        return f"{self.name}, row {number:,}"
 
     def rows(self, tally: Tally) -> Iterator[Row]:
         if not (self.spec.sample and self.spec.limit):
@@ -71,7 +74,8 @@ class Source(ABC):
             raise DataError(f"{self.describe(error.place or (0, 0))}: {error.reason}") from None
 
     def _refuse_other_keys(self, applicable: set[str], kind: str) -> None:
-        if given := sorted(key for key in _READER_KEYS - applicable if getattr(self.spec, key) is not None):
+        given = sorted(key for key in _READER_KEYS - applicable if getattr(self.spec, key) is not None)
+        if given:
             advice = "Remove it, or set format." if "format" in applicable else "Remove it."
             raise JobError(f"{self.name}: '{given[0]}' does not apply to {kind}. {advice}")
 

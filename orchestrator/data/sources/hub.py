@@ -18,7 +18,7 @@ def is_saved_dataset(path: str) -> bool:
 
 
 def load_split(spec: SourceSpec, role: str) -> Any:
-    """The `datasets.Dataset` that `spec` names. `role` is `train` or `eval`."""
+    """Returns the `datasets.Dataset` that `spec` names. `role` is `train` or `eval`."""
     import datasets
     from datasets.arrow_reader import ReadInstruction
 
@@ -54,7 +54,9 @@ def _load(spec: SourceSpec) -> Any:
         if is_saved_dataset(path):
             return datasets.load_from_disk(path)
         load = partial(datasets.load_dataset, path, spec.subset, revision=spec.revision)
-        return outlasting_the_hub(load, was_reached=False) if is_hub_id(path) else load()
+        if is_hub_id(path):
+            return outlasting_the_hub(load, was_reached=False)
+        return load()
     except RunError:
         raise
     except Exception as error:  # the library, the hub's client and each format's reader have their own classes

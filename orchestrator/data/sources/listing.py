@@ -26,7 +26,9 @@ class Listing(NamedTuple):
 
 def format_of(path: str) -> Format | None:
     name = PurePosixPath(path.lower())
-    return FORMATS.get((name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix)
+    if name.suffix in COMPRESSIONS:
+        name = name.with_suffix("")
+    return FORMATS.get(name.suffix)
 
 
 def compression_of(path: str) -> str | None:
@@ -60,7 +62,7 @@ def _is_data(file: fs.FileInfo, given_format: Format | None) -> bool:
 
 
 def _folder_above_wildcards(filesystem: fs.FileSystem, pattern: str) -> str:
-    """The deepest folder of the pattern that is meant literally. Its own name may hold brackets."""
+    """Returns the deepest folder of the pattern that is meant literally. Its own name may hold brackets."""
     for parent in map(str, PurePosixPath(pattern).parents):
         if not _WILDCARD.search(parent) or filesystem.get_file_info(parent).type == fs.FileType.Directory:
             return parent
@@ -68,7 +70,7 @@ def _folder_above_wildcards(filesystem: fs.FileSystem, pattern: str) -> str:
 
 
 def _matching(filesystem: fs.FileSystem, base: str, pattern: str) -> list[fs.FileInfo]:
-    """In the order of their paths, without hidden files or markers such as Spark's _SUCCESS."""
+    """Lists the files in the order of their paths, without hidden ones or markers such as Spark's _SUCCESS."""
     from fsspec.utils import glob_translate
 
     wanted = re.compile(glob_translate(pattern))

@@ -33,7 +33,9 @@ class ObjectSource(Source):
 
     @cached_property
     def _rows(self) -> Any:
-        return self.spec.path.rows if isinstance(self.spec.path, InMemory) else hub.load_split(self.spec, self._role)
+        if isinstance(self.spec.path, InMemory):
+            return self.spec.path.rows
+        return hub.load_split(self.spec, self._role)
 
     def all_rows(self, tally: Tally) -> Iterator[Row]:
         for row in read_object(self._rows):
