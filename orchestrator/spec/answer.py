@@ -1,4 +1,4 @@
-"""What `plan` answers."""
+"""The result of `plan`: whether a job fits, under which plan, in how much memory and how much time."""
 
 import shlex
 from typing import Any
@@ -8,11 +8,11 @@ from pydantic import BaseModel, ConfigDict
 from orchestrator.spec.plan import Plan
 
 
-class _Part(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
-class Suggestion(_Part):
+class Suggestion(_Frozen):
     """A change with which the job was found to fit."""
 
     text: str
@@ -24,18 +24,24 @@ class Suggestion(_Part):
 
     @property
     def arguments(self) -> str:
-        """The same, for the command line."""
+        """The overrides and the hardware, as they are written on the command line."""
         words = [f"{key}={'null' if value is None else value}" for key, value in self.overrides.items()]
         for name, value in self.hardware.items():
             words += [f"--{name.replace('_', '-')}", str(value)]
         return shlex.join(words)
 
     def describe(self) -> str:
-        remark = "; this changes what is learned" if self.changes_what_is_learned else ""
-        return f"{self.text} ({self.arguments}){remark}" if self.arguments else self.text
+        if not self.arguments:
+            return self.text
+        description = f"{self.text} ({self.arguments})"
+        if self.changes_what_is_learned:
+            description += "; this changes what is learned"
+        return description
 
 
-class Memory(_Part):
+class Memory(_Frozen):
+    """The predicted memory of one worker, and of the fullest node."""
+
     tensor_bytes: int
     """The peak of live tensors on a device."""
     capped_bytes: int
@@ -55,7 +61,9 @@ class Memory(_Part):
     """The peak of live tensors in loading, training, evaluation and saving."""
 
 
-class Answer(_Part):
+class Answer(_Frozen):
+    """What `plan` returns."""
+
     fits: bool
     tight: bool
     """It fits, but no plan leaves the margin for the prediction's error."""

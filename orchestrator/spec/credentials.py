@@ -20,7 +20,9 @@ _PORT_AND_PATH = re.compile(r"\d{1,5}[/?]")
 
 
 def without_credentials(text: str) -> str:
-    return _URI.sub(_cleaned, text) if "://" in text else text
+    if "://" not in text:
+        return text
+    return _URI.sub(_cleaned, text)
 
 
 def without_credentials_in_job(value: Any) -> Any:
@@ -29,7 +31,9 @@ def without_credentials_in_job(value: Any) -> Any:
         return {key: inner if key in _TEMPLATES else without_credentials_in_job(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [without_credentials_in_job(inner) for inner in value]
-    return without_credentials(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return without_credentials(value)
+    return value
 
 
 def refuse_credentials(value: Any, key: str = "") -> None:
@@ -55,18 +59,24 @@ def _holds_credentials(value: str) -> bool:
 
 
 def _cleaned(uri: re.Match[str]) -> str:
-    scheme, rest = uri["scheme"], uri["rest"]
+    scheme = uri["scheme"]
+    rest = uri["rest"]
     if "@" in rest and _is_secret(scheme.lower(), rest.partition("@")[0]):
         rest = f"{HIDDEN}@{rest.rpartition('@')[2]}"  # the last one, as a password may have another
     return f"{scheme}://{_SECRET_OPTION.sub(_cleaned_option, rest)}"
 
 
 def _cleaned_option(option: re.Match[str]) -> str:
-    return option[0] if _NO_SECRET.fullmatch(option["value"]) else option["name"] + HIDDEN
+    if _NO_SECRET.fullmatch(option["value"]):
+        return option[0]
+    return option["name"] + HIDDEN
 
 
 def _is_secret(scheme: str, before_at: str) -> bool:
-    """An `@` also stands in paths, as before a revision, and after names that are no secret, as in `ssh://git@`."""
+    """Tells whether the text before a URI's `@` is a credential.
+
+    An `@` also stands in paths, as before a revision, and after names that are no secret, as in `ssh://git@`.
+    """
     first, _, password = before_at.partition(":")
     name, *path = re.split(r"[/?]", first, maxsplit=1)
     is_host = "." in name or name == "localhost" or name.startswith("[") or scheme.startswith("git+")

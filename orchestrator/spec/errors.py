@@ -45,12 +45,15 @@ class StoppedError(OrchestratorError):
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:
-    """A sentence with the nearest of `valid`, or with all of them when none is near."""
+    """Returns a sentence with the nearest of `valid`, or with all of them when none is near."""
     by_folded = {choice.casefold(): choice for choice in valid}
-    if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1):
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    if nearest:
         return f"Did you mean '{by_folded[nearest[0]]}'?"
     return f"Choose from: {', '.join(by_folded.values())}."
 
 
 def first_words(failure: BaseException) -> str:
-    return f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:200]}"
+    """Returns an exception's class and the start of its first line, for use inside a message."""
+    first_line = str(failure).strip().partition("\n")[0]
+    return f"{type(failure).__name__}: {first_line[:200]}"

@@ -6,7 +6,7 @@ from orchestrator.spec.events import Notice
 
 
 class Bar(BaseModel):
-    """How many examples have from `shortest` to `longest` tokens, before any is cut."""
+    """One bar of the histogram: the examples with from `shortest` to `longest` tokens, before truncation."""
 
     shortest: int
     longest: int
@@ -14,6 +14,8 @@ class Bar(BaseModel):
 
 
 class Segment(BaseModel):
+    """A piece of an example's text, with its side of the loss mask."""
+
     text: str
     trained: bool
 
@@ -47,7 +49,7 @@ class EvalFindings(SetFindings):
 
 
 class Findings(SetFindings):
-    """The figures at the top are those of the training set."""
+    """What `check` returns. The figures at the top are those of the training set."""
 
     labels: dict[str, int] | None = None
     """Rows of each label; for `multiple_choice`, of each right choice's index."""

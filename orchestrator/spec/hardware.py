@@ -42,8 +42,11 @@ class Hardware(Section):
         return min((node.device for node in self.nodes), key=lambda device: device.memory_bytes)
 
     def with_host_memory(self, size: int) -> "Hardware":
+        """Returns the same hardware with so much RAM on each node."""
         nodes = []
         for node in self.nodes:
-            device = node.device.model_copy(update={"memory_bytes": size} if node.device.kind == "cpu" else {})
+            device = node.device
+            if device.kind == "cpu":
+                device = device.model_copy(update={"memory_bytes": size})
             nodes.append(node.model_copy(update={"host_memory_bytes": size, "device": device}))
         return Hardware(nodes=nodes)

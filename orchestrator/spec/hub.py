@@ -1,4 +1,4 @@
-"""Files on the Hugging Face hub, which is waited for when it is overloaded or away. Its client gives up after 23 s."""
+"""Fetches files from the Hugging Face hub, and retries through outages. Its own client gives up after 23 s."""
 
 import errno
 import logging
@@ -31,7 +31,8 @@ def find_file(path: str, name: str, revision: str | None = None) -> Path | None:
     A hub that does not answer is an error. transformers would take it for a missing file, and go on without.
     """
     if Path(path).is_dir():
-        return Path(path, name) if Path(path, name).is_file() else None
+        file = Path(path, name)
+        return file if file.is_file() else None
     is_pinned = revision is not None and REGEX_COMMIT_HASH.fullmatch(revision)
     if is_pinned and try_to_load_from_cache(path, name, revision=revision) is _CACHED_NO_EXIST:
         return None
@@ -46,7 +47,7 @@ def find_file(path: str, name: str, revision: str | None = None) -> Path | None:
 
 
 def causes_of(error: BaseException | None) -> Iterator[BaseException]:
-    """transformers wraps whatever went wrong in a plain `OSError`."""
+    """Yields an error and its causes, as transformers wraps whatever went wrong in a plain `OSError`."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
@@ -59,7 +60,9 @@ def overload_behind(error: BaseException) -> str | None:
             status = cause.response.status_code
             if status == _TOO_MANY_REQUESTS:
                 return "limits the rate of requests (429)"
-            return f"is in trouble ({status})" if status >= httpx2.codes.INTERNAL_SERVER_ERROR else None
+            if status >= httpx2.codes.INTERNAL_SERVER_ERROR:
+                return f"is in trouble ({status})"
+            return None
     return None
 
 
@@ -75,8 +78,12 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def outlasting_the_hub(action: Callable[[], Result], was_reached: bool) -> Result:
-    """A lost connection is waited for only if the hub `was_reached`: otherwise there may be no network at all."""
-    deadline, told = time.monotonic() + WAIT_SECONDS, None
+    """Calls `action`, and retries while the hub is overloaded or away.
+
+    A lost connection is retried only if the hub `was_reached`: otherwise there may be no network at all.
+    """
+    deadline = time.monotonic() + WAIT_SECONDS
+    told = None
     while True:
         try:
             return action()
@@ -104,10 +111,10 @@ def outlasting_the_hub(action: Callable[[], Result], was_reached: bool) -> Resul
 
 
 def waits_for_the_hub(function: Callable[[ModelSpec], Result]) -> Callable[[ModelSpec], Result]:
-    """A run pins the model's revision once it has reached the hub."""
+    """Adds retries to a function that loads part of a model. A pinned revision shows that the hub was reached."""
 
     @wraps(function)
-    def patient(spec: ModelSpec) -> Result:
+    def retrying(spec: ModelSpec) -> Result:
         return outlasting_the_hub(partial(function, spec), was_reached=spec.revision is not None)
 
-    return patient
+    return retrying

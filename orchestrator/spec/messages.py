@@ -17,11 +17,15 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
     with_unknown_key = {detail["loc"][:-1] for detail in details if detail["type"] == "extra_forbidden"}
     details = [d for d in details if not (d["type"] == "missing" and d["loc"][:-1] in with_unknown_key)]
     problems = list(dict.fromkeys(_problem(detail, root) for detail in details[:_MOST_PROBLEMS]))
-    return problems[0] if len(problems) == 1 else "\n  ".join(["several problems:", *problems])
+    if len(problems) == 1:
+        return problems[0]
+    return "\n  ".join(["several problems:", *problems])
 
 
 def _problem(detail: ErrorDetails, root: type[BaseModel]) -> str:
-    location, kind, value = detail["loc"], detail["type"], detail["input"]
+    location = detail["loc"]
+    kind = detail["type"]
+    value = detail["input"]
     key = ".".join(map(str, location))
     if kind == "extra_forbidden":
         return f"unknown key '{key}'. {_nearest_key(location, root)}"
@@ -29,8 +33,11 @@ def _problem(detail: ErrorDetails, root: type[BaseModel]) -> str:
         return f"'{key}' is missing. {dict(all_keys(root)).get(key) or 'Add it.'}"
     if kind == "value_error":
         reason = str(detail["ctx"]["error"])
-        return f"{key + ': ' if key else ''}{reason}{'' if reason.endswith(('.', '?')) else '.'}"
-    if kind == "model_type" and (section := section_in(annotation_at(root, location))):
+        if not reason.endswith((".", "?")):
+            reason += "."
+        return f"{key}: {reason}" if key else reason
+    section = section_in(annotation_at(root, location))
+    if kind == "model_type" and section:
         return f"{key} is {reprlib.repr(value)}, but should be a mapping of {', '.join(section.model_fields)}."
     expectation = detail["msg"].partition(" ")[2]
     return f"{key} is {reprlib.repr(value)}, but {expectation}.{_quoting_advice(kind, value)}"
@@ -38,9 +45,11 @@ def _problem(detail: ErrorDetails, root: type[BaseModel]) -> str:
 
 def _nearest_key(location: tuple[str | int, ...], root: type[BaseModel]) -> str:
     name = str(location[-1])
-    advice = did_you_mean(name, (section_in(annotation_at(root, location[:-1])) or root).model_fields)
     elsewhere = [key for key, _ in all_keys(root) if name in (key, key.rpartition(".")[2])]
-    return f"It belongs at '{elsewhere[0]}', with each part on a level of its own." if len(elsewhere) == 1 else advice
+    if len(elsewhere) == 1:
+        return f"It belongs at '{elsewhere[0]}', with each part on a level of its own."
+    section = section_in(annotation_at(root, location[:-1])) or root
+    return did_you_mean(name, section.model_fields)
 
 
 def _quoting_advice(kind: str, value: object) -> str:
@@ -48,4 +57,6 @@ def _quoting_advice(kind: str, value: object) -> str:
         return " Put text in quotes."
     if kind in ("int_type", "float_type") and isinstance(value, str):
         return " Write it without quotes, separators or units, as in 2000 or 0.5."
-    return " Write true or false." if kind == "bool_type" else ""
+    if kind == "bool_type":
+        return " Write true or false."
+    return ""

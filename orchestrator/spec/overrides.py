@@ -16,18 +16,24 @@ _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
 def from_arguments(arguments: Iterable[str], root: type[BaseModel]) -> dict[str, Any]:
-    """Values are read as YAML, except at keys that hold text, so that `data.prompt=Q: {question}` needs no quotes."""
+    """Parses the overrides of a command line.
+
+    Values are read as YAML, except at keys that hold text, so that `data.prompt=Q: {question}` needs no quotes.
+    """
     overrides: dict[str, Any] = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals or not key:
             raise JobError(f"'{argument}' is not an override. Write key=value, as in train.steps=100.")
-        as_typed = annotation_at(root, key.split(".")) in (str, str | None) and text != "null"
-        overrides[key] = text if as_typed else parse(text, f"override '{key}'")
+        if annotation_at(root, key.split(".")) in (str, str | None) and text != "null":
+            overrides[key] = text
+        else:
+            overrides[key] = parse(text, f"override '{key}'")
     return overrides
 
 
 def apply(sections: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a job's sections with the overrides in place. `None` removes a key."""
     for key, value in overrides.items():
         sections = _with_value(sections, key.split("."), value, key)
         other = _ALTERNATIVES.get(key)
@@ -44,7 +50,9 @@ def _without(sections: dict[str, Any], key: str) -> dict[str, Any]:
 def _with_value(mapping: dict[str, Any], parts: list[str], value: Any, key: str) -> dict[str, Any]:
     name, *rest = parts
     if rest:
-        inner = typed(mapping.get(name)) if name in _SHORT_FORMS else mapping.get(name)
+        inner = mapping.get(name)
+        if name in _SHORT_FORMS:
+            inner = typed(inner)
         if not isinstance(inner, dict | None):
             raise JobError(f"cannot set '{key}', because '{name}' is not a mapping. Give '{name}' as a whole.")
         return {**mapping, name: _with_value(inner or {}, rest, value, key)}

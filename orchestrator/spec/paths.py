@@ -1,4 +1,4 @@
-"""Making the paths of a job absolute."""
+"""Paths and URIs in a job: making them absolute, joining them, and refusing those that will not last."""
 
 import os
 import re
@@ -29,11 +29,13 @@ def refuse_if_vanishing(location: str, key: str) -> None:
 
 def with_users_paths(text: str) -> str:
     """Names the files that were sent with a job as the user's machine does."""
-    return _SENT_PREFIX.sub("", text) if SENT_FOLDER in text else text
+    if SENT_FOLDER not in text:
+        return text
+    return _SENT_PREFIX.sub("", text)
 
 
 def anchor(location: Any, base: Path) -> Any:
-    """`location` as an absolute path under `base`. URIs stay, and so do other types, for validation to name."""
+    """Makes `location` absolute under `base`. URIs stay, and so do other types, for validation to name."""
     if isinstance(location, os.PathLike):
         location = os.fspath(location)
     if isinstance(location, str):
@@ -52,12 +54,14 @@ def anchor_unless_hub_id(location: Any, base: Path) -> Any:
 
 
 def joined(folder: str, name: str) -> str:
-    """A URI keeps its options at its end."""
+    """Adds a name to a path or a URI, whose options stay at its end."""
     address, options = without_options(folder)
     return f"{address.rstrip('/')}/{name}{options}"
 
 
 def without_options(location: str) -> tuple[str, str]:
-    """A URI's address, and its options with their question mark."""
-    address, mark, options = location.partition("?") if is_uri(location) else (location, "", "")
+    """Splits a URI into its address and its options, which keep their question mark."""
+    if not is_uri(location):
+        return location, ""
+    address, mark, options = location.partition("?")
     return address, mark + options

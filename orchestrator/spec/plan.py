@@ -87,11 +87,11 @@ class Plan(Section):
 
     @property
     def trades_speed_for_memory(self) -> bool:
-        """A plan that keeps all weights gathered and recomputes nothing has memory to spare, sharded or not."""
+        """False for a plan that keeps all weights gathered and recomputes nothing, sharded or not."""
         return bool(self.recompute or (self.zero and self.keep_gathered < 1))
 
     def describe(self) -> str:
-        """The two limits and the accumulation are bounds, so their product need not be the batch size."""
+        """Describes the plan. Its limits and accumulation are bounds, so their product need not be the batch size."""
         workers = "1 worker" if self.workers == 1 else f"{self.workers} workers"
         accumulation = "no accumulation" if self.accumulation == 1 else f"accumulation up to {self.accumulation}"
         return f"{self.describe_methods()}, {workers}, {self.describe_micro_batches()}, {accumulation}"

@@ -35,7 +35,9 @@ def _exact_count(value: Any) -> Any:
         raise ValueError("there must be at least 1")
     if not isinstance(value, int | dict | WorkerRange | None):
         raise ValueError(f"{value!r} is neither a whole number nor a range such as {{min: 4, max: 8}}")
-    return {"min": value, "max": value} if isinstance(value, int) else value
+    if isinstance(value, int):
+        return {"min": value, "max": value}
+    return value
 
 
 def _time(value: str) -> str:
@@ -45,14 +47,15 @@ def _time(value: str) -> str:
 
 
 def _variable_names(value: Any) -> Any:
-    """Its messages quote nothing that could be a secret's value."""
+    """Validates `resources.env`. Its messages quote nothing that could be a secret's value."""
     names = _listed(value)
     if not isinstance(names, list) or not all(
         isinstance(name, str) and _VARIABLE.fullmatch(name) and not _LIKE_A_TOKEN.fullmatch(name) for name in names
     ):
         raise ValueError("list only the names of variables, as in [HF_TOKEN], and set their values in your shell")
-    if own := next(filter(_OF_THE_NODE.fullmatch, names), None):
-        raise ValueError(f"each node has its own {own}, which cannot be passed on; remove it")
+    for name in names:
+        if _OF_THE_NODE.fullmatch(name):
+            raise ValueError(f"each node has its own {name}, which cannot be passed on; remove it")
     return names
 
 

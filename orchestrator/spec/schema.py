@@ -9,7 +9,7 @@ _WITH_A_SHORT_FORM = ("TaskSpec", "AdapterSpec", "OptimizerSpec", "TrackerSpec")
 
 
 def job_schema() -> dict[str, Any]:
-    """Pydantic's, with what only a file may leave out, and with `adapter: lora` for `adapter: {type: lora}`."""
+    """Returns pydantic's schema, with what only a file may leave out, and with short forms such as `adapter: lora`."""
     schema = Job.model_json_schema()
     sections = schema["$defs"]
     schema["required"].remove("output")

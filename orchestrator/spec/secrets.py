@@ -28,13 +28,14 @@ Value = TypeVar("Value")
 
 
 def values_of(names: Sequence[str]) -> dict[str, str]:
-    if missing := [name for name in names if not os.environ.get(name)]:
-        raise JobError(f"resources.env names {missing[0]}, which is not set here. Export it, or remove the name.")
+    for name in names:
+        if not os.environ.get(name):
+            raise JobError(f"resources.env names {name}, which is not set here. Export it, or remove the name.")
     return {name: os.environ[name] for name in names}
 
 
 def refuse_secret_values(job_text: str) -> None:
-    """A shell puts the value in the place of `$HF_TOKEN`, before an override is read."""
+    """Refuses a job that holds a secret, as when a shell has expanded `$HF_TOKEN` in an override."""
     for name in filter(_NAMED_LIKE_A_SECRET.search, os.environ):
         if len(os.environ[name]) >= _SHORTEST_REFUSED and os.environ[name] in job_text:
             raise JobError(
@@ -44,6 +45,8 @@ def refuse_secret_values(job_text: str) -> None:
 
 
 class Secrets:
+    """Redacts secrets from texts, events, errors and output."""
+
     def __init__(self, names: Sequence[str] = ()) -> None:
         names = [*filter(_NAMED_LIKE_A_SECRET.search, os.environ), *names]
         # Line by line, as messages are cut at their first.
@@ -60,7 +63,8 @@ class Secrets:
         if isinstance(value, str) and field in _FREE_TEXT:
             return cast(Value, self.hidden_in(value))
         if isinstance(value, BaseModel):
-            changed = {name: new for name, old in value if (new := self.hidden_in_fields(old, name)) is not old}
+            redacted = {name: self.hidden_in_fields(old, name) for name, old in value}
+            changed = {name: redacted[name] for name, old in value if redacted[name] is not old}
             return value.model_copy(update=changed) if changed else value
         if isinstance(value, dict):
             return cast(Value, {name: self.hidden_in_fields(inner, name) for name, inner in value.items()})
@@ -70,7 +74,7 @@ class Secrets:
 
     @contextmanager
     def hidden_in_errors(self) -> Iterator[None]:
-        """An error whose traceback would show one is replaced, as its causes would be printed with it."""
+        """Replaces an error whose traceback would show a secret, as its causes would be printed with it."""
         try:
             yield
         except Exception as error:
@@ -94,7 +98,8 @@ class Secrets:
 
 class _HidingStream:
     def __init__(self, stream: TextIO, secrets: Secrets) -> None:
-        self._stream, self._secrets = stream, secrets
+        self._stream = stream
+        self._secrets = secrets
 
     def write(self, text: str) -> int:
         self._stream.write(self._secrets.hidden_in(text))

@@ -47,7 +47,8 @@ class TrackerSpec(Section):
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:
-        if foreign := sorted(self.model_dump(exclude_none=True).keys() - _KEYS[self.type] - {"type"}):
+        foreign = sorted(self.model_dump(exclude_none=True).keys() - _KEYS[self.type] - {"type"})
+        if foreign:
             raise ValueError(f"{self.type} has no {foreign[0]}; it takes {', '.join(sorted(_KEYS[self.type]))}")
         if self.tags and isinstance(self.tags, dict) != (self.type == "mlflow"):
             raise ValueError("tags are a mapping for mlflow, and a list for wandb")

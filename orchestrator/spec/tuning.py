@@ -30,12 +30,17 @@ class Compiled(Event):
 
 
 def quickest(trials: Iterable[PlanTrial], tokens: float) -> PlanTrial:
-    """Of the trials that fit, the one whose plan would end a run of so many tokens first."""
-    seconds = {it: it.compile_seconds + tokens / it.tokens_per_second for it in trials if it.tokens_per_second}
+    """Returns the trial, among those that fit, whose plan would end a run of so many tokens first."""
+    seconds = {}
+    for trial in trials:
+        if trial.tokens_per_second:
+            seconds[trial] = trial.compile_seconds + tokens / trial.tokens_per_second
     return min(seconds, key=seconds.__getitem__)
 
 
 class Tuning(Event):
+    """What `tune` returns."""
+
     plan: Plan
     """Of those that fit, the one that ends this job first."""
     trials: list[PlanTrial]

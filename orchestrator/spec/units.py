@@ -33,7 +33,9 @@ def parse_seconds(text: str) -> float:
 
 
 def format_bytes(size: float) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+    if size >= GIB:
+        return f"{size / GIB:.1f} GiB"
+    return f"{size / MIB:.0f} MiB"
 
 
 def format_seconds(seconds: float) -> str:
@@ -41,7 +43,9 @@ def format_seconds(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     if hours:
         return f"{hours}h {minutes:02d}m"
-    return f"{minutes}m {rest:02d}s" if minutes else f"{rest}s"
+    if minutes:
+        return f"{minutes}m {rest:02d}s"
+    return f"{rest}s"
 
 
 Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes, json_schema_input_type=int | str)]

@@ -10,21 +10,25 @@ from orchestrator.spec.errors import JobError
 MAX_DEPTH = 20
 
 
-class Limits(NamedTuple):
+class _SizeLimits(NamedTuple):
     file_bytes: int
     values: int
 
 
-TYPED = Limits(file_bytes=256 * 1024, values=10_000)
-WRITTEN = Limits(file_bytes=4 * 1024**2, values=100_000)
+TYPED = _SizeLimits(file_bytes=256 * 1024, values=10_000)
+WRITTEN = _SizeLimits(file_bytes=4 * 1024**2, values=100_000)
 """For a job that `dump_job` wrote. It lists its labels, and one from the SDK may map each of them as well."""
 
 _JOB_HEADER = "# format: 1\n"
 
 
-def _limits_of(content: str | bytes) -> Limits:
-    start = content[:20] if isinstance(content, str) else content[:20].decode(errors="replace")
-    return WRITTEN if _JOB_HEADER.strip() in start else TYPED  # an editor may have put a byte order mark before it
+def _limits_of(content: str | bytes) -> _SizeLimits:
+    start = content[:20]
+    if isinstance(start, bytes):
+        start = start.decode(errors="replace")
+    if _JOB_HEADER.strip() in start:  # an editor may have put a byte order mark before it
+        return WRITTEN
+    return TYPED
 
 
 def read_mapping(path: Path, kind: str = "job") -> dict[str, Any]:
@@ -33,7 +37,8 @@ def read_mapping(path: Path, kind: str = "job") -> dict[str, Any]:
             content = file.read(WRITTEN.file_bytes + 1)
     except OSError as error:
         raise JobError(f"cannot read the {kind} file {path}: {error.strerror}. Check the path.") from None
-    if len(content) > (most := _limits_of(content).file_bytes):
+    most = _limits_of(content).file_bytes
+    if len(content) > most:
         raise JobError(f"{path} is over {most // 1024} KiB, too large for a {kind} file. Is it the data?")
     mapping = parse(content, str(path))
     if not isinstance(mapping, dict):
@@ -61,7 +66,8 @@ def parse(content: str | bytes, source: str) -> Any:
 
 
 def dump(mapping: dict[str, Any]) -> str:
-    yaml, text = _yaml(), io.StringIO()
+    yaml = _yaml()
+    text = io.StringIO()
     yaml.default_flow_style = False
     yaml.width = 2**20
     yaml.representer.sort_base_mapping_type_on_output = False
@@ -70,7 +76,7 @@ def dump(mapping: dict[str, Any]) -> str:
 
 
 def dump_job(sections: dict[str, Any]) -> str:
-    """The text of a job file. A job that could not be read back is refused now, before anything is trained."""
+    """Returns the text of a job file. A job that could not be read back is refused now, before any training."""
     text = _JOB_HEADER + dump(sections)
     if len(text.encode()) > WRITTEN.file_bytes:
         raise JobError(f"the job is over {WRITTEN.file_bytes // 1024} KiB as a file. Keep data in files of its own.")
@@ -91,7 +97,8 @@ def _check_limits(content: str | bytes, source: str) -> None:
     anchored: dict[str | None, tuple[int, int]] = {}  # anchor -> values, levels
     unfinished: list[tuple[str | None, int]] = []  # anchor, values seen before it
     deepest = [0]  # of the document and of each unfinished collection
-    values, most = 0, _limits_of(content).values
+    values = 0
+    most = _limits_of(content).values
     for event in _yaml().parse(content):
         count, levels = 1, 0
         if isinstance(event, events.CollectionStartEvent):
