@@ -21,6 +21,7 @@ from orchestrator.models.experts.targets import is_named_by, targeted_matrices
 from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import head_modules, head_parameters, is_classifier
 from orchestrator.models.seeded import seeded_by_name
+from orchestrator.models.towers import removed_towers
 from orchestrator.models.trained_adapter import TrainedAdapter
 from orchestrator.spec.errors import JobError, did_you_mean
 from orchestrator.spec.model import AdapterSpec
@@ -49,8 +50,9 @@ def add_adapter(
     with warnings.catch_warnings(), _as_ordinary_model(model):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for each layer, and says so
         inject_adapter_in_model(config, model, NAME, low_cpu_mem_usage=True)
-    if expert_matrices(model):
-        # PEFT has shortened the names. On loading, it would take a bare `up_proj` for the experts', at twice the rank.
+    if expert_matrices(model) or removed_towers(model):
+        # PEFT has shortened the names. On loading, it would take a bare `up_proj` for the experts', at twice the rank,
+        # and a bare `q_proj` for the towers' too.
         config.target_modules = set(layers)
     if matrices and spec.dropout:
         _add_dropout(model, spec.dropout)

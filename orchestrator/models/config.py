@@ -124,12 +124,30 @@ def _refuse_native_without_tokenizer(spec: ModelSpec) -> None:
         )
 
 
+def _configs_with_key(config: PreTrainedConfig, key: str) -> list[PreTrainedConfig]:
+    """A multimodal model keeps the language model's settings in a config of their own, and may repeat some."""
+    candidates = [config]
+    if getattr(config, "text_config", None):
+        candidates.append(config.text_config)
+    return [candidate for candidate in candidates if key in _keys_of(candidate)]
+
+
+def _keys_of(config: PreTrainedConfig) -> list[str]:
+    return [*config.to_dict(), *config.attribute_map]
+
+
 def _override(config: PreTrainedConfig, key: str, value: Any) -> None:
-    known = [*config.to_dict(), *config.attribute_map]
-    if key not in known:
+    if key == "text_config":
+        raise JobError(
+            "model.config.text_config cannot be replaced. Give the language model's keys right in model.config."
+        )
+    owners = _configs_with_key(config, key)
+    if not owners:
+        known = [*_keys_of(config), *_keys_of(config.get_text_config())]
         raise JobError(f"model.config: a {config.model_type} model has no '{key}'. {did_you_mean(key, known)}")
     try:
-        setattr(config, key, value)
+        for owner in owners:
+            setattr(owner, key, value)
     except Exception as error:  # each config class validates in its own way
         raise JobError(f"model.config.{key} cannot be {value!r}: {str(error).splitlines()[-1].strip()}") from None
 

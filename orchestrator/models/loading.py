@@ -17,6 +17,7 @@ from orchestrator.models.experts.layer import route_experts
 from orchestrator.models.experts.lora import adapted_experts
 from orchestrator.models.experts.targets import why_experts_are_left_out
 from orchestrator.models.heads import decoder_head, head_parameters, labels_in, make_classifier
+from orchestrator.models.layout import Layout
 from orchestrator.models.network import Network
 from orchestrator.models.pretrained import PretrainedWeights
 from orchestrator.models.quantization.formats import remove_quantization
@@ -24,6 +25,7 @@ from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.quantize import quantize_model, quantized_by_name, quantized_share
 from orchestrator.models.seeded import random_weights
 from orchestrator.models.skeleton import build_skeleton, config_has_separate_head, untie_head
+from orchestrator.models.towers import random_towers
 from orchestrator.models.trained_adapter import TrainedAdapter
 from orchestrator.models.weight_files import Reader
 from orchestrator.spec.errors import JobError
@@ -63,6 +65,12 @@ class ModelLoader:
                 shard(parameter)
         _check_complete(self.model, self._job)
         return network_of(self.model.to(device), self._job)
+
+    def layout(self) -> Layout:
+        """Says how to save the whole model."""
+        if self._stored:
+            return self._stored.layout
+        return Layout(carried=random_towers(_skeleton(self._job, torch.float32), self._job.train.seed))
 
     def stored_order(self) -> list[str]:
         """Of `base_values`, as far as it is known beforehand."""
@@ -171,7 +179,7 @@ def _adapt(
     model: PreTrainedModel, job: Job, emit: Listener, stored: PretrainedWeights | None = None
 ) -> dict[str, Reader]:
     """Gives the weights of `adapter.path`."""
-    trained = TrainedAdapter(job.adapter.path) if job.adapter and job.adapter.path else None
+    trained = TrainedAdapter(job.adapter.path, model) if job.adapter and job.adapter.path else None
     if job.adapter:
         add_adapter(model, job.adapter, trained, bool(job.model.skip_experts))
         message = why_experts_are_left_out(model, job.adapter)

@@ -20,9 +20,11 @@ from transformers.core_model_loading import (
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.families.table import family_of
+from orchestrator.models.layout import Layout
 from orchestrator.models.quantization.formats import published_quantization
 from orchestrator.models.quantization.published import StoredWeight, read_packed
 from orchestrator.models.quantization.weight import QuantizedWeight
+from orchestrator.models.towers import is_in_tower
 from orchestrator.models.weight_files import Reader, fetch_weight_files, stored_tensors
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.model import ModelSpec
@@ -44,6 +46,7 @@ class PretrainedWeights:
         self._converted: dict[str, WeightConverter] = {}
         self.unused: list[str] = []
         """The stored tensors that the model has no place for."""
+        self.layout = Layout()
         self._match(_readers(spec, model))
 
     def values(self, quantized: Mapping[str, QuantizedWeight]) -> Iterator[tuple[str, Tensor]]:
@@ -82,28 +85,43 @@ class PretrainedWeights:
     def _match(self, stored: dict[str, Reader]) -> None:
         model = self._model
         wanted = model.state_dict()
+        prefix = f"{model.base_model_prefix}."
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         for key in sorted(stored, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
             if name not in wanted:
-                name = family_of(model.config).stored_names.get(key, key)
-                pattern = None
-            if name not in wanted:
-                if not self._is_leftover(key):
-                    self.unused.append(key)
+                own_name = family_of(model.config).stored_names.get(key, key)
+                if own_name in wanted:
+                    self._plain[own_name] = self._oriented(own_name, stored[key])
+                else:
+                    self._set_aside(key, name, stored[key])
             elif pattern is None:
                 self._plain[name] = self._oriented(name, stored[key])
+                # A missing or surplus prefix comes from another class, such as that of the model without its head.
+                if key.removeprefix(prefix) != name.removeprefix(prefix):
+                    self.layout.renamed[name] = key
             else:
                 if name not in self._converted:
                     rule = next(converter for converter in converters if pattern in converter.source_patterns)
                     self._converted[name] = copy.deepcopy(rule)
                 self._converted[name].add_tensor(name, key, pattern, stored[key])
+        keys = {id(read): key for key, read in stored.items()}
+        for name, converter in self._converted.items():
+            if experts := _stacked_sources(converter):
+                self.layout.stored_apart[name] = [[keys[id(read)] for read in parts] for parts in experts]
 
-    def _is_leftover(self, key: str) -> bool:
-        known = getattr(self._model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        return any(re.search(pattern, key) for pattern in (*known, _COMPUTED_BUFFERS))
+    def _set_aside(self, key: str, name: str, read: Reader) -> None:
+        """Takes a tensor that the model has no place for, with its stored name and its name after renaming."""
+        if re.search(_COMPUTED_BUFFERS, key):
+            return
+        ignored = getattr(self._model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        is_ignored = any(re.search(pattern, key) for pattern in ignored)
+        if is_ignored or is_in_tower(self._model, key) or is_in_tower(self._model, name):
+            self.layout.carried[key] = read
+        else:
+            self.unused.append(key)
 
     def _oriented(self, name: str, read: Reader) -> Reader:
         """Quantized weights are stored as [outputs, inputs], also where the model has them the other way round."""
@@ -123,7 +141,7 @@ class PretrainedWeights:
         if name in self._plain:
             sources = [self._plain[name]]
         elif name in self._converted:
-            sources = _stacked_sources(self._converted[name])
+            sources = [source for parts in _stacked_sources(self._converted[name]) for source in parts]
         quantized = [source for source in sources if isinstance(source, StoredWeight)]
         return quantized if len(quantized) == len(sources) else []
 
@@ -159,9 +177,9 @@ def _unless_unscaled(name: str, value: Tensor) -> Tensor:
     return value
 
 
-def _stacked_sources(converter: WeightConverter) -> list[Reader]:
-    """Is empty for a conversion that moves values within a matrix, which a quantized one would not survive."""
+def _stacked_sources(converter: WeightConverter) -> list[tuple[Reader, ...]]:
+    """Gives each expert's parts. It is empty for a conversion that moves values within a matrix."""
     if [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations] not in _STACKINGS:
         return []
     parts = [converter.collected_tensors.get(pattern, []) for pattern in converter.source_patterns]
-    return [source for expert in zip(*parts, strict=False) for source in expert]
+    return list(zip(*parts, strict=False))

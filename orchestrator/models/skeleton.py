@@ -14,6 +14,7 @@ from torch.nn.modules.module import (
 from torch.overrides import TorchFunctionMode
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
@@ -23,6 +24,7 @@ from transformers.initialization import no_init_weights
 
 from orchestrator.models.families.table import family_of
 from orchestrator.models.quantization.formats import published_quantization
+from orchestrator.models.towers import is_published_with_towers, remove_towers
 from orchestrator.spec.errors import JobError
 
 
@@ -31,21 +33,34 @@ def build_skeleton(
 ) -> PreTrainedModel:
     """Parameters are on the meta device. Buffers are real, in the dtype that the model gives them."""
     _refuse_unsupported(config)
-    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    auto_class = auto_class_for(config, classifier)
     kind, does = ("classifier", "transformers has a head for") if classifier else ("language model", "generates text")
-    auto_class = AutoModelForSequenceClassification if classifier else auto_class
     try:
         with _parameters_on_meta(), no_init_weights():
             model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
-    except ValueError as error:
+    except (ValueError, ImportError) as error:  # some towers are built by another library
         raise JobError(
             f"model.path: cannot build a {kind} from this {config.model_type} config "
-            f"({str(error).splitlines()[0]}). Check model.config, or choose a model that {does}."
+            f"({str(error).strip().splitlines()[0]}). Check model.config, or choose a model that {does}."
         ) from None
+    if not classifier and model.get_output_embeddings() is None:
+        raise JobError(f"model.path: {type(model).__name__} has no output head for text. Choose a model that {does}.")
     model.tie_weights()
+    remove_towers(model)
     if replace_modules := family_of(config).replace_modules:
         replace_modules(model)
     return model
+
+
+def auto_class_for(config: PreTrainedConfig, classifier: bool) -> Any:
+    """Returns the auto class of transformers that builds the model as its users load it."""
+    if classifier:
+        return AutoModelForSequenceClassification
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    if is_published_with_towers(config):
+        return AutoModelForMultimodalLM
+    return AutoModelForCausalLM
 
 
 def config_has_separate_head(config: PreTrainedConfig) -> bool:

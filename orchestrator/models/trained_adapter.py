@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from orchestrator.models.adapter_names import matches, name_in_peft_file, name_without_adapter
 from orchestrator.models.experts.structure import ExpertMatrix, expert_matrices
 from orchestrator.models.heads import head_parameters, labels_in
+from orchestrator.models.towers import is_in_tower, names_in_published_class
 from orchestrator.models.weight_files import Reader, stored_tensors
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.trained_adapter import CONFIG, PATTERNS, is_t_few_file, stored_json, weight_file
@@ -20,13 +21,14 @@ _HEAD = re.compile(r"\b(score|classifier|pre_classifier|classification_head|pool
 
 
 class TrainedAdapter:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, model: PreTrainedModel) -> None:
         self._path = path
         stored = stored_tensors(weight_file(path), "adapter.path")
         self._stored = dict(_from_t_few(stored)) if is_t_few_file(path) else stored
         self._stored = {
             name.removesuffix(".weight") if "magnitude" in name else name: it for name, it in self._stored.items()
         }
+        self._stored = _under_names_of(model, self._stored, path)
         self.layers = sorted({match[1] for name in self._stored if (match := _ADAPTER_WEIGHT.fullmatch(name))})
         """The full names of those that it adapts."""
         others = [name for name in self._stored if not (_ADAPTER_WEIGHT.fullmatch(name) or _HEAD.search(name))]
@@ -89,6 +91,19 @@ class TrainedAdapter:
 
 def stored_labels(path: str) -> list[str] | None:
     return labels_in(stored_json(path, "config.json") or {})
+
+
+def _under_names_of(model: PreTrainedModel, stored: dict[str, Reader], path: str) -> dict[str, Reader]:
+    """An adapter for a multimodal model may have been made on the class that holds its language model alone."""
+    names = [name.removeprefix(_PREFIX) for name in stored if name.startswith(_PREFIX)]
+    for name in names:
+        if is_in_tower(model, name):
+            raise JobError(
+                f"adapter.path: {path} also adapts a tower ({name}), and jobs on text do not load the towers. "
+                "Merge it into its model in PEFT, and name that in model.path."
+            )
+    renamed = {_PREFIX + name: _PREFIX + own for name, own in names_in_published_class(model, names).items()}
+    return {renamed.get(name, name): read for name, read in stored.items()}
 
 
 def _from_t_few(stored: dict[str, Reader]) -> Iterator[tuple[str, Reader]]:

@@ -35,7 +35,7 @@ def valid_plans(
         traced_model.layers > 0,
         traced_model.has_optional_kernels,
         traced_model.why_not_packable(longest_row),
-        _rescaling_from(traced_model.config, longest_row),
+        _rescaling_from(traced_model.config.get_text_config(), longest_row),
         has_separate_experts=traced_model.has_separate_experts,
     )
     if reason := why_invalid(job, job.plan, facts):
@@ -44,7 +44,7 @@ def valid_plans(
     if all(reasons.values()):  # the last without NVMe tells best what stands in the way
         raise JobError(min(reversed(reasons.values()), key=lambda reason: "nvme_path" in str(reason)))
     packing = is_uneven(sizes) and not why_invalid(job, FixedSettings(packing=True), facts)
-    packing = packing and (not on_gpu or _repays_packing(job, traced_model.config, sizes))
+    packing = packing and (not on_gpu or _repays_packing(job, traced_model.config.get_text_config(), sizes))
     settled: dict[str, Any] = {"packing": packing}
     settled |= job.plan.model_dump(include={"packing", "kernels", "compile"}, exclude_none=True)
     choices = product(

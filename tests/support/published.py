@@ -149,6 +149,7 @@ PUBLISHED = {
         },
         towers=("model.vision_tower", "model.multi_modal_projector"),
         processor_files=_processor_files("Gemma3Processor", "Gemma3ImageProcessor"),
+        renamed={"vision_tower.": "vision_tower.vision_model."},
     ),
     "gemma4": Published(
         "Gemma 4",

@@ -36,9 +36,10 @@ def plain_loss(folder, rows):
     return mean_loss(load_plain(folder), rows).item()
 
 
-def reference_curve(job, rows, mean_loss=mean_loss):
+def reference_curve(job, rows, mean_loss=mean_loss, model=None):
     """Losses, then gradient norms, for a job with a linear schedule and a whole number of warm-up steps."""
-    model, train = _starting_model(job), job.train
+    model = model or _starting_model(job)
+    train = job.train
     named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     decayed = {name for name, it in named.items() if it.squeeze().dim() > 1 and not name.endswith(("A_log", "bounds"))}
     weights = list(named.values())

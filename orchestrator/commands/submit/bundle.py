@@ -29,7 +29,7 @@ MOST_BYTES = 95 * MIB
 
 _PACKAGE = Path(__file__).parents[2]
 _TOKENIZER = ("config.json", "tokenizer*", "*vocab*", "merges.txt", "*.model", "*tokens*.json", "chat_template*")
-_COMPANIONS = ("generation_config.json", TRAINED_WITH_FILE)
+_COMPANIONS = ("generation_config.json", "*processor_config.json", "audio_tokenizer_config.json", TRAINED_WITH_FILE)
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 

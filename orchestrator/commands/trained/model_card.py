@@ -54,11 +54,11 @@ def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes
 
 def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool) -> str:
     """Gives Python that loads the model as it was trained, from the export's `folder`."""
+    from orchestrator.models.heads import is_classifier
     from orchestrator.models.quantization.formats import published_quantization
+    from orchestrator.models.skeleton import auto_class_for
 
-    architecture = type(model).__name__
-    kinds = {"ForSequenceClassification": "SequenceClassification", "ForConditionalGeneration": "Seq2SeqLM"}
-    auto = "AutoModelFor" + next((kind for end, kind in kinds.items() if architecture.endswith(end)), "CausalLM")
+    auto = auto_class_for(model.config, is_classifier(model)).__name__
     has_own_code = job.model.trust_remote_code or family_of(model.config).save_code is not None
     trust = ", trust_remote_code=True" if has_own_code else ""
     lines = ["import transformers", "", f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{trust})"]
@@ -74,6 +74,8 @@ def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool)
     elif job.model.config:
         lines.append(f"config = transformers.AutoConfig.from_pretrained({source}{trust})")
         lines.append(f"config.update({job.model.config!r})")
+        if getattr(model.config, "text_config", None):
+            lines.append(f"config.text_config.update({job.model.config!r})")
         options += ", config=config"
     if published := published_quantization(model.config):
         if published.loading_config:
@@ -93,9 +95,11 @@ def _quantization_code(model: "PreTrainedModel", dtype: str) -> str:
     from torch import nn
 
     from orchestrator.models.adapter_names import is_adapter_weight
+    from orchestrator.models.towers import removed_towers
 
     linear = (name for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
     kept = sorted({name.removesuffix(".base_layer") for name in linear if not is_adapter_weight(name)})
+    kept += removed_towers(model)
     return (
         "nf4 = transformers.BitsAndBytesConfig(\n"
         f"    load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_compute_dtype={dtype!r}, "
