@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError, StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from orchestrator.models.families.base import Family
@@ -159,6 +159,10 @@ def explained(key: str, path: str) -> Iterator[None]:
         raise JobError(f"{key}: there is no folder {path}. Check the path, or give a hub id.")
     try:
         yield
+    except StrictDataclassError as error:
+        raise JobError(
+            f"{key}: the config.json of {path} is invalid: {error.__cause__ or error}. Correct it."
+        ) from None
     except (OSError, ValueError) as error:
         raise JobError(f"{key}: {_reason(path, error)}") from None
 

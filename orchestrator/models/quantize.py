@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.adapter_names import name_without_adapter
 from orchestrator.models.experts.structure import expert_matrices, fused_experts, router_parts
 from orchestrator.models.families.table import UNQUANTIZED_LAYERS
 from orchestrator.models.pretrained import PretrainedWeights
-from orchestrator.models.quantization.bitsandbytes import NF4, kernels
+from orchestrator.models.quantization.bitsandbytes import NF4, FourBit, kernels
 from orchestrator.models.quantization.formats import published_quantization
 from orchestrator.models.quantization.layers import QuantizedLinear, quantize_parameter, quantized_weights
-from orchestrator.models.quantization.published import PublishedQuantization
+from orchestrator.models.quantization.published import Layer, PublishedQuantization
 from orchestrator.models.quantization.weight import QuantizedWeight
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Listener, Notice
@@ -62,17 +63,23 @@ def quantize_model(model: PreTrainedModel, job: Job, stored: PretrainedWeights |
         raise _needs_an_adapter(job, published)
     if wants_nf4:
         kernels()
-    mispredicted = []
     # A router is small, and rounding it would send tokens to other experts.
     spared = set(fused_experts(model).values()) if job.model.skip_experts else router_parts(model)
+    experts_are_stored_apart = _stores_experts_apart(model)
+    mispredicted = []
     for candidate in list(_candidates(model)):
         parameter = candidate.parameter
         weight = QuantizedWeight(NF4, parameter.shape, parameter.dtype, candidate.transposed)
-        if published is None or (wants_nf4 and published.leaves_to_nf4(candidate.module_name, candidate.is_experts)):
-            if candidate.module not in spared:
-                _install(model, candidate, weight)
+        layer = Layer(candidate.module_name)
+        if candidate.is_experts:
+            layer = Layer(candidate.module_name, is_experts=True, is_stored_as_linear=experts_are_stored_apart)
+        may_be_nf4 = wants_nf4 and candidate.module not in spared
+        if may_be_nf4 and (published is None or published.leaves_to_nf4(layer)):
+            _install(model, candidate, weight)
             continue
-        predicted = published.quantizes(candidate.module_name, candidate.is_experts)
+        if published is None:
+            continue
+        predicted = published.quantizes(layer)
         # The config does not tell whether gate and up are stored apart, which changes only the number of scales.
         parts = stored.quantized_parts(candidate.name) if stored else int(predicted)
         if parts:
@@ -87,8 +94,8 @@ def quantize_model(model: PreTrainedModel, job: Job, stored: PretrainedWeights |
             f"{job.model.path} says that they are quantized. The run may need more memory than was planned."
         )
         emit(Notice(message=message, warning=True))
-    if published and is_quantized_further(model):
-        emit(_quantized_further(job, published))
+    if published and (reason := why_only_a_merge_is_exact(model)):
+        emit(Notice(message=f"{reason}, so only a merged export will give the run's own predictions."))
 
 
 def quantized_by_name(model: nn.Module) -> dict[str, QuantizedWeight]:
@@ -109,11 +116,21 @@ def quantized_share(model: nn.Module) -> float:
     return small / (small + large)
 
 
-def is_quantized_further(model: PreTrainedModel) -> bool:
-    """Tells whether `model.quantization` has changed a base that was published quantized."""
-    if published_quantization(model.config) is None:
-        return False
-    return any(not weight.is_published for weight in quantized_weights(model).values())
+def why_only_a_merge_is_exact(model: PreTrainedModel) -> str | None:
+    """Tells why transformers cannot load the base with the values that it has here, if it cannot."""
+    published = published_quantization(model.config)
+    for weight in quantized_weights(model).values():
+        if published and not weight.is_published:
+            return f"transformers cannot apply NF4 to a model that is published in {published.format.name}"
+        if isinstance(weight.format, FourBit) and len(weight.shape) == 3:
+            return f"transformers cannot hold a mixture's experts in {weight.format.name}"
+    return None
+
+
+def _stores_experts_apart(model: PreTrainedModel) -> bool:
+    """Tells whether this family's files may hold each expert as linear layers, which transformers then stacks."""
+    rules = get_model_conversion_mapping(model)
+    return any("experts.*" in pattern for rule in rules for pattern in rule.source_patterns)
 
 
 def _candidates(model: PreTrainedModel) -> Iterator[_Candidate]:
@@ -143,12 +160,3 @@ def _needs_an_adapter(job: Job, published: PublishedQuantization) -> JobError:
         "Set adapter: lora. To train all weights, use the model that it was made from, or the unquantized one that "
         "'orchestrator export --merge' writes after a run with an adapter."
     )
-
-
-def _quantized_further(job: Job, published: PublishedQuantization) -> Notice:
-    message = (
-        f"{job.model.path} is published in {published.format.name}, and model.quantization rounds its weights of more "
-        "than 4 bits to NF4. transformers cannot load it that way, so only a merged export gives the run's own "
-        "predictions."
-    )
-    return Notice(message=message)

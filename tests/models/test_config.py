@@ -66,3 +66,9 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(JobError, match=r"model\.tokenizer"):
         load_tokenizer(ModelSpec(path=str(tmp_path)))
+
+
+def test_a_value_of_the_wrong_type_in_the_config_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", "hidden_size": "64"}))
+    with pytest.raises(JobError, match=r"model\.path: the config\.json .* 'hidden_size' expected int"):
+        load_config(ModelSpec(path=str(tmp_path)))

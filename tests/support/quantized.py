@@ -74,6 +74,9 @@ def _mxfp4(key, weight):
 
 
 def _fp8_blocks(key, weight, size):
+    if weight.dim() == 3:
+        stored, values = zip(*(_fp8_blocks(key, matrix, size) for matrix in weight), strict=True)
+        return {name: torch.stack([parts[name] for parts in stored]) for name in stored[0]}, torch.stack(values)
     rows, columns = weight.shape
     padded = torch.nn.functional.pad(weight, (0, -columns % size, 0, -rows % size))
     blocks = padded.view(-1, size, math.ceil(columns / size), size)
@@ -85,7 +88,10 @@ def _fp8_blocks(key, weight, size):
 
 def _fp8_blocks_form(size):
     config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [size, size]}
-    return Form(config, _LINEAR_LAYERS, partial(_fp8_blocks, size=size))
+    narrower_than_a_block = ["shared_expert_gate", "in_proj_a", "in_proj_b"]
+    config["modules_to_not_convert"] = ["lm_head", *narrower_than_a_block]
+    keys = re.compile(rf"(?!.*in_proj_[ab]\.)({_LINEAR_LAYERS.pattern}|{_FUSED_EXPERTS.pattern})")
+    return Form(config, keys, partial(_fp8_blocks, size=size))
 
 
 def _fp8_tensor(key, weight):

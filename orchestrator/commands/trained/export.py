@@ -51,7 +51,7 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
 def _quantization_note(model: "PreTrainedModel", precision: str, merge: bool) -> str | None:
     """Says how the export relates to the quantized weights that the adapter was trained over, if it was."""
     from orchestrator.models.quantization.layers import quantized_weights
-    from orchestrator.models.quantize import is_quantized_further
+    from orchestrator.models.quantize import why_only_a_merge_is_exact
 
     formats = sorted({weight.format.name for weight in quantized_weights(model).values()})
     if not formats:
@@ -62,11 +62,8 @@ def _quantization_note(model: "PreTrainedModel", precision: str, merge: bool) ->
             f"{opening}, so it is merged into those, dequantized to {precision}, and not into the original ones. "
             "The result gives the run's own predictions, and is no longer quantized."
         )
-    if is_quantized_further(model):
-        return (
-            f"{opening}. transformers loads the base only as it is published, and on that the adapter's predictions "
-            "differ a little from the run's. An export with --merge gives the run's own."
-        )
+    if reason := why_only_a_merge_is_exact(model):
+        return f"{opening}. {reason}, so only an export with --merge gives the run's own predictions."
     return f"{opening}. It gives the run's own predictions over those, as the code in its model card loads them."
 
 

@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 from torch.nn import functional
 
 from orchestrator.models.bitsandbytes_import import import_bitsandbytes
 from orchestrator.models.quantization.published import (
+    Layer,
     PublishedQuantization,
+    SkippedModules,
     StoredMatrices,
     StoredWeight,
     is_skipped,
@@ -67,32 +70,42 @@ class FourBit(Format):
 NF4 = FourBit("nf4")
 
 
+class _Settings(BaseModel):
+    load_in_4bit: bool = False
+    bnb_4bit_quant_type: str = "fp4"
+    llm_int8_skip_modules: SkippedModules = None
+
+
 class PublishedBitsAndBytes(PublishedQuantization):
     """A model that transformers saved after `load_in_4bit`, as Unsloth's uploads are."""
 
     format: FourBit
 
-    def __init__(self, settings: dict[str, Any], transformers_version: str) -> None:
-        if not settings.get("load_in_4bit"):
+    def __init__(self, config: dict[str, Any], transformers_version: str) -> None:
+        settings = _Settings.model_validate(config)
+        if not settings.load_in_4bit:
             raise unsupported("bitsandbytes in 8 bits (LLM.int8)")
-        self.format = FourBit(settings.get("bnb_4bit_quant_type", "fp4"))
-        if self.format.quant_type not in ("nf4", "fp4"):
-            raise unsupported(f"bitsandbytes' {self.format.name}")
-        self._skipped = settings.get("llm_int8_skip_modules")
-        # bitsandbytes quantizes linear layers only, and experts have been none since transformers 5.
-        self._has_quantized_experts = transformers_version.startswith("4.")
+        if settings.bnb_4bit_quant_type not in ("nf4", "fp4"):
+            raise unsupported(f"bitsandbytes' type {settings.bnb_4bit_quant_type!r}")
+        self.format = FourBit(settings.bnb_4bit_quant_type)
+        self._skipped = settings.llm_int8_skip_modules
+        self._is_of_transformers_4 = transformers_version.startswith("4.")
         kernels()
 
-    def quantizes(self, module: str, is_experts: bool) -> bool:
-        if is_experts and not self._has_quantized_experts:
-            return False
-        return not is_skipped(module, self._skipped)
+    def quantizes(self, layer: Layer) -> bool:
+        return self._was_linear(layer) and not is_skipped(layer, self._skipped)
 
-    def leaves_to_nf4(self, module: str, is_experts: bool) -> bool:
+    def leaves_to_nf4(self, layer: Layer) -> bool:
         if self.format != NF4:
-            return super().leaves_to_nf4(module, is_experts)
+            return super().leaves_to_nf4(layer)
         # The layers that an upload skips were chosen because quantizing them does harm.
-        return is_experts and not self._has_quantized_experts and not is_skipped(module, self._skipped)
+        return not self._was_linear(layer) and not is_skipped(layer, self._skipped)
+
+    def _was_linear(self, layer: Layer) -> bool:
+        """bitsandbytes quantizes linear layers only, and no experts have been such since transformers 5."""
+        if layer.is_experts:
+            return layer.is_stored_as_linear and self._is_of_transformers_4
+        return True
 
     def take_weights(self, stored: dict[str, Reader]) -> list[StoredWeight]:
         weights = []

@@ -4,15 +4,19 @@ import math
 import re
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import AfterValidator, BaseModel
 from torch import Tensor
 
 from orchestrator.models.quantization.published import (
+    Layer,
     PublishedQuantization,
     StoredMatrices,
     StoredWeight,
+    checked_pattern,
+    not_as_configured,
     take_tensor,
     unsupported,
     without_wrapper,
@@ -49,61 +53,107 @@ class Int4(Format):
         return scale_groups(values, fields[1], group_size)
 
 
+_Targets = list[Annotated[str, AfterValidator(checked_pattern)]]
+"""Each is a class, a module's name, or a regular expression after `re:`."""
+
+
+class _Weights(BaseModel):
+    type: str = "int"
+    num_bits: int = 8
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    actorder: bool | str | None = None
+
+
+class _Scheme(BaseModel):
+    targets: _Targets
+    format: str | None = None
+    weights: _Weights | None = None
+    input_activations: dict[str, Any] | None = None
+    output_activations: dict[str, Any] | None = None
+
+
+class _Settings(BaseModel):
+    format: str | None = None
+    config_groups: dict[str, _Scheme] = {}
+    ignore: _Targets | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+
 class PublishedInt4(PublishedQuantization):
     """Each quantized layer, or expert, is stored as `weight_packed`, `weight_scale` and `weight_shape`."""
 
     format: Int4
     loading_config = "transformers.CompressedTensorsConfig(dequantize=True)"
 
-    def __init__(self, settings: dict[str, Any], transformers_version: str) -> None:
-        groups = list((settings.get("config_groups") or {}).values())
-        formats = {_format_of(group, group.get("format") or settings.get("format")) for group in groups}
+    def __init__(self, config: dict[str, Any], transformers_version: str) -> None:
+        settings = _Settings.model_validate(config)
+        sparsity = (settings.sparsity_config or {}).get("format", "dense")
+        if sparsity != "dense":
+            raise unsupported(f"compressed-tensors' {sparsity}")
+        if settings.transform_config:
+            raise unsupported("compressed-tensors' transforms (transform_config)")
+        schemes = settings.config_groups.values()
+        formats = {_format_of(scheme, scheme.format or settings.format) for scheme in schemes}
         if len(formats) != 1:
             raise unsupported(f"compressed-tensors in {len(formats)} schemes for its weights, rather than one")
-        if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
-            raise unsupported(f"compressed-tensors' {settings['sparsity_config']['format']}")
-        if settings.get("transform_config"):
-            raise unsupported("compressed-tensors' transforms (transform_config)")
         self.format = formats.pop()
-        self._targets = [target for group in groups for target in group["targets"]]
-        self._ignored = settings.get("ignore") or []
+        self._targets = [target for scheme in schemes for target in scheme.targets]
+        self._ignored = settings.ignore or []
 
-    def quantizes(self, module: str, is_experts: bool) -> bool:
-        if is_experts:
+    def quantizes(self, layer: Layer) -> bool:
+        if not layer.is_stored_as_linear:
+            return False
+        module = layer.name
+        if layer.is_experts:
             module += ".0.down_proj"  # the config speaks of each expert's own linear layers
         return _matches(module, self._targets) and not _matches(module, self._ignored)
 
     def take_weights(self, stored: dict[str, Reader]) -> list[StoredWeight]:
+        parts = ["packed", "scale", "shape"]
+        if not self.format.symmetric:
+            parts.append("zero_point")
         weights = []
         for key in [key.removesuffix("_packed") for key in stored if key.endswith(".weight_packed")]:
-            parts = ["packed", "scale", "shape"]
-            if not self.format.symmetric:
-                parts.append("zero_point")
             readers = {part: take_tensor(stored, f"{key}_{part}") for part in parts}
-            weights.append(StoredWeight(key, self.format, partial(_read, readers)))
+            # Dequantized without its zero points, or its order of columns, a weight would be wrong.
+            if f"{key}_zero_point" in stored or f"{key}_g_idx" in stored:
+                raise not_as_configured(key, self.format)
+            weights.append(StoredWeight(key, self.format, partial(self._read, key, readers)))
         return weights
 
+    def _read(self, key: str, readers: dict[str, Reader]) -> StoredMatrices:
+        shape = tuple(readers["shape"]().tolist())
+        fields = [readers["packed"](), readers["scale"]().float()]
+        if not self.format.symmetric:
+            words = readers["zero_point"]()
+            if words.dtype != torch.int32:
+                raise not_as_configured(key, self.format)
+            fields.append(_unpack_zero_points(words, rows=shape[-2]))
+        return StoredMatrices(shape, fields)
 
-def _format_of(group: dict[str, Any], storage: str | None) -> Int4:
-    """Reads one of the config's `config_groups`."""
-    weights = group.get("weights") or {}
-    kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
+
+def _format_of(scheme: _Scheme, storage: str | None) -> Int4:
+    weights = scheme.weights
+    if weights is None:
+        raise unsupported("compressed-tensors' quantized activations")
+    kind = f"{weights.type}{weights.num_bits}"
     if kind != "int4" or storage != "pack-quantized":
         raise unsupported(f"compressed-tensors' {kind} ({storage})")
-    if group.get("input_activations") or group.get("output_activations"):
+    if scheme.input_activations or scheme.output_activations:
         raise unsupported("compressed-tensors' int4 and quantized activations")
-    if weights.get("actorder") in ("group", "dynamic", True):
-        raise unsupported("compressed-tensors' int4 in reordered groups (actorder: group)")
-    symmetric = weights.get("symmetric", True)
-    if weights.get("strategy") == "channel":
-        return Int4(None, symmetric)
-    if weights.get("strategy") == "group":
-        return Int4(int(weights["group_size"]), symmetric)
-    raise unsupported(f"compressed-tensors' int4 and the strategy '{weights.get('strategy')}'")
+    if weights.actorder not in (None, False, "weight", "static"):
+        raise unsupported(f"compressed-tensors' int4 in reordered groups (actorder: {weights.actorder})")
+    if weights.strategy == "channel":
+        return Int4(None, weights.symmetric)
+    if weights.strategy == "group" and weights.group_size and weights.group_size > 0:
+        return Int4(weights.group_size, weights.symmetric)
+    raise unsupported(f"compressed-tensors' int4 with strategy {weights.strategy} and group_size {weights.group_size}")
 
 
 def _matches(module: str, targets: list[str]) -> bool:
-    """A target is a class, a module's name, or a regular expression after `re:`."""
     for target in targets:
         if target == "Linear" or without_wrapper(target) == without_wrapper(module):
             return True
@@ -112,12 +162,8 @@ def _matches(module: str, targets: list[str]) -> bool:
     return False
 
 
-def _read(readers: dict[str, Reader]) -> StoredMatrices:
-    shape = tuple(readers["shape"]().tolist())
-    fields = [readers["packed"](), readers["scale"]().float()]
-    if "zero_point" in readers:
-        # Zero points are packed along the outputs, as [words, groups].
-        words = readers["zero_point"]().mT.contiguous()
-        zero_points = look_up_pairs(words.flatten().view(torch.uint8), _INTEGERS, torch.float32)
-        fields.append(zero_points.view(*words.shape[:-1], -1)[..., : shape[-2]].mT.to(torch.int8))
-    return StoredMatrices(shape, fields)
+def _unpack_zero_points(words: Tensor, rows: int) -> Tensor:
+    """They are packed along the outputs. Turns [words, groups] into [rows, groups]."""
+    by_group = words.mT.contiguous()
+    zero_points = look_up_pairs(by_group.flatten().view(torch.uint8), _INTEGERS, torch.float32)
+    return zero_points.view(*by_group.shape[:-1], -1)[..., :rows].mT.to(torch.int8)

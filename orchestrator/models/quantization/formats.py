@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import ValidationError
 from transformers import PreTrainedConfig
 
 from orchestrator.models.quantization.bitsandbytes import PublishedBitsAndBytes
@@ -27,16 +28,18 @@ def published_quantization(config: PreTrainedConfig) -> PublishedQuantization | 
     settings = settings or getattr(config.get_text_config(), "quantization_config", None)
     if not settings:
         return None
+    if not isinstance(settings, dict):
+        raise _unreadable("quantization_config", "it is no mapping")
+    method = _method(settings)
+    if method is None:
+        raise unsupported("a method that its config does not name, as MLX's do not")
+    if method not in FORMATS:
+        raise unsupported(repr(method))
     try:
-        method = _method(settings)
-        if method not in FORMATS:
-            raise unsupported(method)
         return FORMATS[method](settings, config.transformers_version or "")
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise JobError(
-            f"model.path: the quantization_config in its config.json cannot be read ({error!r}). "
-            "Use the model that it was made from."
-        ) from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _unreadable(".".join(map(str, ("quantization_config", *fault["loc"]))), fault["msg"]) from None
 
 
 def remove_quantization(config: PreTrainedConfig) -> None:
@@ -45,9 +48,16 @@ def remove_quantization(config: PreTrainedConfig) -> None:
         vars(part).pop("quantization_config", None)
 
 
-def _method(settings: dict[str, Any]) -> str:
-    if "quant_method" in settings:
+def _method(settings: dict[str, Any]) -> str | None:
+    if settings.get("quant_method"):
         return str(settings["quant_method"]).lower()
     if "load_in_4bit" in settings or "load_in_8bit" in settings:  # early releases named no method
         return "bitsandbytes"
-    return "a method that its config does not name, as MLX's do not"
+    return None
+
+
+def _unreadable(key: str, reason: str) -> JobError:
+    return JobError(
+        f"model.path: {key} in its config.json cannot be read ({reason}). "
+        "Download the model again, or use the model that it was made from."
+    )

@@ -6,10 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
 from orchestrator.models.quantization.published import (
+    Layer,
     PublishedQuantization,
+    SkippedModules,
     StoredMatrices,
     StoredWeight,
     is_skipped,
@@ -45,27 +48,33 @@ class FP8(Format):
         return scale_groups(codes.to(dtype), scales_of_rows, width)
 
 
+class _Settings(BaseModel):
+    fmt: str = "e4m3"
+    expert_dtype: str = "fp8"
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = (128, 128)
+    modules_to_not_convert: SkippedModules = None
+    ignored_layers: SkippedModules = None
+    """vLLM's name for `modules_to_not_convert`."""
+
+
 class PublishedFP8(PublishedQuantization):
     """Linear layers and experts are quantized. Activations are not quantized here, so their scales are dropped."""
 
     loading_config = "transformers.FineGrainedFP8Config(dequantize=True)"
 
-    def __init__(self, settings: dict[str, Any], transformers_version: str) -> None:
-        if settings.get("fmt", "e4m3") != "e4m3":
-            raise unsupported(f"FP8 in the {settings['fmt']} variant")
-        if settings.get("expert_dtype", "fp8") != "fp8":
-            raise unsupported(f"FP8 and experts in {settings['expert_dtype']}")
-        block = settings.get("weight_block_size", (128, 128))
-        if block is not None:
-            height, width = block
-            block = (int(height), int(width))
-        self.format = FP8(block)
-        self._skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers")
+    def __init__(self, config: dict[str, Any], transformers_version: str) -> None:
+        settings = _Settings.model_validate(config)
+        if settings.fmt != "e4m3":
+            raise unsupported(f"FP8 in the {settings.fmt} variant")
+        if settings.expert_dtype != "fp8":
+            raise unsupported(f"FP8 and experts in {settings.expert_dtype}")
+        self.format = FP8(settings.weight_block_size)
+        self._skipped = settings.modules_to_not_convert or settings.ignored_layers
 
-    def quantizes(self, module: str, is_experts: bool) -> bool:
-        return not is_skipped(module, self._skipped)
+    def quantizes(self, layer: Layer) -> bool:
+        return not is_skipped(layer, self._skipped)
 
-    def leaves_to_nf4(self, module: str, is_experts: bool) -> bool:
+    def leaves_to_nf4(self, layer: Layer) -> bool:
         return True
 
     def take_weights(self, stored: dict[str, Reader]) -> list[StoredWeight]:

@@ -5,10 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from orchestrator.models.quantization.published import (
+    Layer,
     PublishedQuantization,
+    SkippedModules,
     StoredMatrices,
     StoredWeight,
     is_skipped,
@@ -41,20 +44,24 @@ class MXFP4(Format):
         return scale_groups(look_up_pairs(codes, _E2M1, dtype), scales.to(dtype), _BLOCK)
 
 
+class _Settings(BaseModel):
+    modules_to_not_convert: SkippedModules = None
+
+
 class PublishedMXFP4(PublishedQuantization):
     """Only experts are quantized. Each layer's are stored together, as `…_blocks` and `…_scales`."""
 
     format = MXFP4()
     loading_config = "transformers.Mxfp4Config(dequantize=True)"
 
-    def __init__(self, settings: dict[str, Any], transformers_version: str) -> None:
-        self._skipped = settings.get("modules_to_not_convert")
+    def __init__(self, config: dict[str, Any], transformers_version: str) -> None:
+        self._skipped = _Settings.model_validate(config).modules_to_not_convert
 
-    def quantizes(self, module: str, is_experts: bool) -> bool:
-        return is_experts and not is_skipped(module, self._skipped)
+    def quantizes(self, layer: Layer) -> bool:
+        return layer.is_experts and not is_skipped(layer, self._skipped)
 
-    def leaves_to_nf4(self, module: str, is_experts: bool) -> bool:
-        return not self.quantizes(module, is_experts)
+    def leaves_to_nf4(self, layer: Layer) -> bool:
+        return not self.quantizes(layer)
 
     def take_weights(self, stored: dict[str, Reader]) -> list[StoredWeight]:
         weights = []

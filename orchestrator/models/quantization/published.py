@@ -3,17 +3,39 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from orchestrator.models.quantization.weight import Format, QuantizedWeight
 from orchestrator.models.weight_files import Reader
 from orchestrator.spec.errors import JobError
+
+
+def checked_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is no regular expression: {error}") from None
+    return pattern
+
+
+SkippedModules = list[Annotated[str, AfterValidator(checked_pattern)]] | None
+"""One of transformers' lists of the modules that are not quantized."""
+
+
+class Layer(NamedTuple):
+    """A linear layer, or all experts of a layer, as far as a `quantization_config` can tell them apart."""
+
+    name: str
+    is_experts: bool = False
+    is_stored_as_linear: bool = True
+    """Most experts are published as linear layers, one by one. Some quantizers know no other kind of module."""
 
 
 class StoredMatrices(NamedTuple):
@@ -91,15 +113,15 @@ class PublishedQuantization(ABC):
     """Python for the `quantization_config` with which transformers loads the model as it is trained here."""
 
     @abstractmethod
-    def quantizes(self, module: str, is_experts: bool) -> bool:
-        """Tells from the config alone whether the files hold this linear layer, or these experts, quantized."""
+    def quantizes(self, layer: Layer) -> bool:
+        """Tells from the config alone whether the files hold this layer quantized."""
 
     @abstractmethod
     def take_weights(self, stored: dict[str, Reader]) -> list[StoredWeight]:
         """Removes from `stored` the tensors that make up quantized weights, and gives those weights."""
 
-    def leaves_to_nf4(self, module: str, is_experts: bool) -> bool:
-        """Tells whether `model.quantization: nf4` applies to this module, rather than its published form."""
+    def leaves_to_nf4(self, layer: Layer) -> bool:
+        """Tells whether `model.quantization: nf4` applies to this layer, rather than its published form."""
         raise JobError(
             f"model.quantization: this model is published in {self.format.name}, and rounding it again to NF4 would "
             "lose accuracy and save no memory. Remove model.quantization: the weights stay in 4 bits without it."
@@ -128,10 +150,9 @@ def take_tensor(stored: dict[str, Reader], key: str) -> Reader:
     return stored.pop(key)
 
 
-def is_skipped(module: str, patterns: Iterable[str] | None) -> bool:
-    """Tells whether one of transformers' lists of modules that are not to be quantized covers this module."""
-    patterns = [without_wrapper(pattern) for pattern in patterns or ()]
-    return not should_convert_module(without_wrapper(module), patterns)
+def is_skipped(layer: Layer, skipped: SkippedModules) -> bool:
+    patterns = [without_wrapper(pattern) for pattern in skipped or ()]
+    return not should_convert_module(without_wrapper(layer.name), patterns)
 
 
 def without_wrapper(module: str) -> str:
