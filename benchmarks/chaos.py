@@ -25,12 +25,11 @@ import numpy as np
 
 import orchestrator
 from orchestrator import Job, Run
-from orchestrator.runtime.request import checked_request
-from orchestrator.runtime.run import run_job
 from orchestrator.spec.events import Checkpointed, ModelSaved, Stepped
 from orchestrator.storage.location import Location
 from tests.support import gcs, s3
 from tests.support.command import Running, curve, kill, workers_below
+from tests.support.in_process import run_in_process
 from tests.support.stores import Disk
 from tests.support.tiny import save_model, uneven_rows, write_rows
 
@@ -75,7 +74,7 @@ def run_and_tell(job, variables, pipe):
         if isinstance(event, Stepped | Checkpointed | ModelSaved):
             pipe.send(event)
 
-    run_job(checked_request(job, None, False, None), tell)
+    run_in_process(job, tell)
 
 
 def start(job):

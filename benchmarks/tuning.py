@@ -17,8 +17,9 @@ from orchestrator import Job
 from orchestrator.cluster.ray.tuner import Ended
 from orchestrator.report.search import describe_tuning
 from orchestrator.runtime.autotune.tune_job import prepared_search
+from orchestrator.runtime.context import verb_context
 from orchestrator.runtime.request import checked_request
-from orchestrator.spec.events import Measured, ignore
+from orchestrator.spec.events import Measured
 from orchestrator.spec.units import format_bytes
 from tests.support.command import curve
 
@@ -39,10 +40,10 @@ def make_job(rows, cap, folder):
     )
 
 
-def measure(bench, plan):
+def measure(workers, plan):
     """None if it does not fit."""
     events, measured = SimpleQueue(), None
-    bench.begin(plan, events.put)
+    workers.begin(plan, events.put)
     while not isinstance(event := events.get(), Ended):
         measured = event if isinstance(event, Measured) else measured
     result = f"{measured.tokens_per_second:.0f} | {format_bytes(measured.peak_memory_bytes)}" if measured else "- | -"
@@ -54,11 +55,11 @@ def measure(bench, plan):
 
 def measure_grid(job, chosen):
     print("| Micro-batch | Tokens | Recompute | Tokens/s | Memory |\n|--:|--:|--:|--:|--:|")
-    with prepared_search(checked_request(job, None, True, None), ignore) as (search, _):
+    with verb_context() as context, prepared_search(checked_request(job, None, True, None), context) as search:
         plans = {plan for plan in search.candidates.problem.ladder if plan.recompute in (0, 0.5, 1)} | {chosen}
-        bench = search.bench()
-        speeds = {plan: measure(bench, plan) for plan in sorted(plans, key=search.candidates.predicted_bytes)}
-        bench.close()
+        workers = search.trial_workers()
+        speeds = {plan: measure(workers, plan) for plan in sorted(plans, key=search.candidates.predicted_bytes)}
+        workers.close()
     return speeds
 
 

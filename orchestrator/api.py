@@ -1,22 +1,22 @@
 """The SDK's verbs. Each imports its machinery when called, so that a bad job is refused at once."""
 
-import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.cluster.environment import importing
 from orchestrator.commands.submit.submission import Submission
+from orchestrator.runtime.context import VerbContext, verb_context
 from orchestrator.spec.answer import Answer
 from orchestrator.spec.diagnosis import Diagnosis
 from orchestrator.spec.errors import JobError, OrchestratorError
-from orchestrator.spec.events import Listener, Phase, ignore
+from orchestrator.spec.events import Phase
 from orchestrator.spec.job import Job
 from orchestrator.spec.paths import anchor
-from orchestrator.spec.secrets import Secrets, refuse_secret_values
+from orchestrator.spec.secrets import refuse_secret_values
 from orchestrator.spec.tuning import DEFAULT_BUDGET, Tuning
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import explaining_storage
@@ -32,40 +32,31 @@ if TYPE_CHECKING:
     from orchestrator.spec.findings import Findings
 
 PathLike = str | os.PathLike[str]
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
-def _keeping_secrets(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Every verb goes through this, so none prints, raises or returns a secret. The first argument names its own."""
+@contextmanager
+def _verb(subject: Job | Run | None = None, quiet: bool = True, storage: str | None = None) -> Iterator[VerbContext]:
+    """Every verb runs in this context. `subject` is the job or run whose `resources.env` names further secrets."""
+    with verb_context(_variables_of(subject), storage) as context, ExitStack() as stack:
+        if isinstance(subject, Job):
+            refuse_secret_values(repr(subject) + "".join(code.text for code in subject.imports))
+        if not quiet:
+            from orchestrator.report.terminal import Display
 
-    @functools.wraps(verb)
-    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        subject = args[0] if args else kwargs.get("job", kwargs.get("run"))
-        secrets = Secrets(_variables_of(subject))
-        with secrets.hidden_in_errors(), secrets.hidden_in_output():
-            if isinstance(subject, Job):
-                refuse_secret_values(repr(subject) + "".join(code.text for code in subject.imports))
-            return secrets.hidden_in_fields(verb(*args, **kwargs))
-
-    return guarded
+            context.listeners.append(stack.enter_context(Display()))
+        yield context
 
 
-def _variables_of(subject: object) -> list[str]:
-    """Gives `resources.env` of a job or a run. What is wrong with the run is left to the verb to say."""
+def _variables_of(subject: Job | Run | None) -> list[str]:
+    """Gives `resources.env`. What is wrong with a stored run is left to the verb to say."""
     if isinstance(subject, Job):
         return subject.resources.env
-    with suppress(OrchestratorError, OSError):
-        if isinstance(subject, Run | str | os.PathLike):
-            return _opened(subject).job.resources.env
+    if isinstance(subject, Run):
+        with suppress(OrchestratorError, OSError):
+            return subject.job.resources.env
     return []
 
 
-def _opened(run: Run | PathLike) -> Run:
-    return run if isinstance(run, Run) else Run(run)
-
-
-@_keeping_secrets
 def run(
     job: Job,
     *,
@@ -88,18 +79,16 @@ def run(
     """
     from orchestrator.runtime.request import checked_request
 
-    with explaining_storage(job.output.path):
+    with _verb(job, quiet, job.output.path) as context:
         request = checked_request(job, address, ray, _origin(from_run), _budget(tune))
-        with _display(quiet) as listener:
-            listener(Phase(title="Reading the model's config"))
-            with importing():
-                from orchestrator.report.following import following
-                from orchestrator.runtime.run import run_job
-            run_job(replace(request, profile=profile, follow=following), listener)
+        context.emit(Phase(title="Reading the model's config"))
+        with importing():
+            from orchestrator.report.following import following
+            from orchestrator.runtime.run import run_job
+        run_job(replace(request, profile=profile, follow=following), context)
     return Run(job.output.path)
 
 
-@_keeping_secrets
 def submit(
     job: Job,
     address: str,
@@ -117,28 +106,26 @@ def submit(
     """
     from orchestrator.commands.submit.send import send
 
-    with _display(quiet) as listener:
-        submission = send(job, address, _origin(from_run), _budget(tune), listener)
+    with _verb(job, quiet) as context:
+        submission = send(job, address, _origin(from_run), _budget(tune), context.emit)
     if not detach:
-        submission.wait(quiet=quiet)
+        with _verb(job):  # with no display of its own, as it shows the cluster's
+            submission.wait(quiet=quiet)
     return submission
 
 
-def _display(quiet: bool) -> AbstractContextManager[Listener]:
-    from orchestrator.report.terminal import Display
-
-    return nullcontext(ignore) if quiet else Display()
-
-
 def _origin(from_run: Run | PathLike | None) -> str:
-    return from_run.path if isinstance(from_run, Run) else os.fspath(from_run or "")
+    if isinstance(from_run, Run):
+        return from_run.path
+    return os.fspath(from_run or "")
 
 
 def _budget(tune: bool | str) -> str | None:
-    return DEFAULT_BUDGET if tune is True else None if tune is False else tune
+    if isinstance(tune, bool):
+        return DEFAULT_BUDGET if tune else None
+    return tune
 
 
-@_keeping_secrets
 def check(job: Job, *, examples: int = 3, quiet: bool = False) -> "Findings":
     """Validates job and data, and tells what would be learned. Needs the tokenizer, not the weights.
 
@@ -146,14 +133,13 @@ def check(job: Job, *, examples: int = 3, quiet: bool = False) -> "Findings":
         examples: How many examples of each source to return as text, with the trained parts marked.
         quiet: Show no progress.
     """
+    from orchestrator.commands.check import check
     from orchestrator.runtime.inheritance import with_inherited
-    from orchestrator.tasks.findings import check
 
-    with _display(quiet) as listener:
-        return check(with_inherited(job), listener, examples)
+    with _verb(job, quiet) as context:
+        return context.secrets.hidden_in_fields(check(with_inherited(job), context.emit, examples))
 
 
-@_keeping_secrets
 def plan(
     job: Job,
     *,
@@ -175,13 +161,13 @@ def plan(
     from orchestrator.commands.plan_request import checked_plan_request
     from orchestrator.runtime.inheritance import with_inherited
 
-    request = checked_plan_request(with_inherited(job), gpu, gpus, nodes, host_memory, address)
-    from orchestrator.commands.plan import plan_job
+    with _verb(job) as context:
+        request = checked_plan_request(with_inherited(job), gpu, gpus, nodes, host_memory, address)
+        from orchestrator.commands.plan import plan_job
 
-    return plan_job(request)
+        return context.secrets.hidden_in_fields(plan_job(request))
 
 
-@_keeping_secrets
 def tune(job: Job, *, address: str | None = None, budget: str = DEFAULT_BUDGET, quiet: bool = False) -> Tuning:
     """Measures plans, and stores the fastest that fits for later runs of this job on this hardware.
 
@@ -192,16 +178,14 @@ def tune(job: Job, *, address: str | None = None, budget: str = DEFAULT_BUDGET, 
     """
     from orchestrator.runtime.request import checked_request
 
-    with explaining_storage(job.output.path):
+    with _verb(job, quiet, job.output.path) as context:
         request = checked_request(job, address, use_ray=True, from_run=None, tune_budget=str(budget))
-        with _display(quiet) as listener:
-            listener(Phase(title="Reading the model's config"))
-            from orchestrator.runtime.autotune.tune_job import tune_job
+        context.emit(Phase(title="Reading the model's config"))
+        from orchestrator.runtime.autotune.tune_job import tune_job
 
-            return tune_job(request, listener)
+        return context.secrets.hidden_in_fields(tune_job(request, context))
 
 
-@_keeping_secrets
 def sweep(
     job: Job,
     space: Mapping[str, Any],
@@ -231,7 +215,7 @@ def sweep(
     """
     from orchestrator.commands.sweep.request import checked_sweep_request
 
-    with explaining_storage(job.output.path):
+    with _verb(job, quiet, job.output.path) as context:
         request = checked_sweep_request(
             job,
             space,
@@ -243,17 +227,15 @@ def sweep(
             seed=seed,
             address=address,
         )
-        with _display(quiet) as listener:
-            listener(Phase(title="Reading the model's config"))
-            from orchestrator.commands.sweep.sweep_job import sweep_job
-            from orchestrator.report.following import following, write_own_report
+        context.emit(Phase(title="Reading the model's config"))
+        from orchestrator.commands.sweep.sweep_job import sweep_job
+        from orchestrator.report.following import following, write_own_report
 
-            sweep_job(request, listener, following)
-            write_own_report(Sweep, job.output.path, listener)
+        sweep_job(request, context, following)
+        write_own_report(Sweep, job.output.path, context.emit)
     return Sweep(job.output.path)
 
 
-@_keeping_secrets
 def evaluate(
     run: Run | PathLike,
     data: Any = None,
@@ -274,11 +256,10 @@ def evaluate(
     """
     from orchestrator.commands.trained.evaluate import evaluate
 
-    with _using(run, checkpoint, trust_code, quiet) as (trained, listener):
-        return evaluate(trained, data, overrides or {}, listener)
+    with _using(run, checkpoint, trust_code, quiet) as (trained, context):
+        return context.secrets.hidden_in_fields(evaluate(trained, data, overrides or {}, context.emit))
 
 
-@_keeping_secrets
 def predict(
     run: Run | PathLike,
     data: Any = None,
@@ -302,19 +283,19 @@ def predict(
     from orchestrator.commands.trained.predict import predict
     from orchestrator.commands.trained.prompts import prompts_in
 
-    prompts = None if prompt is None else prompts_in(prompt)
-    if (data is None) == (not prompts):
-        raise JobError("give either data (--data) or a prompt (--prompt) to predict for.")
-    write = table_writer(Location(anchor(to, Path.cwd()))) if to else None
-    with _using(run, checkpoint, trust_code, quiet) as (trained, listener):
-        table = predict(trained, data, prompts, overrides or {}, max_new_tokens, listener)
-    if to and write:
-        with explaining_storage(os.fspath(to)):
-            write(table)
+    with _verb():
+        prompts = None if prompt is None else prompts_in(prompt)
+        if (data is None) == (not prompts):
+            raise JobError("give either data (--data) or a prompt (--prompt) to predict for.")
+        write = table_writer(Location(anchor(to, Path.cwd()))) if to else None
+    with _using(run, checkpoint, trust_code, quiet) as (trained, context):
+        table = predict(trained, data, prompts, overrides or {}, max_new_tokens, context.emit)
+        if to and write:
+            with explaining_storage(os.fspath(to)):
+                write(table)
     return table
 
 
-@_keeping_secrets
 def export(
     run: Run | PathLike,
     to: PathLike,
@@ -332,13 +313,12 @@ def export(
     """
     from orchestrator.commands.trained.export import export
 
-    folder = Location(anchor(to, Path.cwd()))
-    with _using(run, checkpoint, trust_code, quiet) as (trained, listener):
-        export(trained, folder, merge, listener)
+    with _using(run, checkpoint, trust_code, quiet) as (trained, context):
+        folder = Location(anchor(to, Path.cwd()))
+        export(trained, folder, merge, context.emit)
     return str(folder)
 
 
-@_keeping_secrets
 def write_report(*runs: Run | Sweep | PathLike, to: PathLike | None = None) -> str:
     """Draws runs and sweeps on one page that works offline, and gives its path.
 
@@ -348,20 +328,25 @@ def write_report(*runs: Run | Sweep | PathLike, to: PathLike | None = None) -> s
     """
     from orchestrator.report.page.render import is_report, render
 
-    if not (subjects := [it if isinstance(it, Run | Sweep) else run_or_sweep(it) for it in runs]):
+    if not runs:
         raise JobError("name at least one run to report on.")
-    usual = Location(subjects[0].path if len(subjects) == 1 else str(Path.cwd())) / REPORT_FILE
-    file = usual if to is None else Location(anchor(to, Path.cwd()))
-    if not file.name.lower().endswith((".html", ".htm")):
-        raise JobError(f"--to: {file} is no .html file. Name one.")
-    with explaining_storage(str(file)):
-        if file.exists() and not is_report(file):
-            raise JobError(f"{file} exists, and is no report. Delete it, or name another file with --to.")
-        file.write(render(subjects))
+    with _verb():
+        subjects = [run if isinstance(run, Run | Sweep) else run_or_sweep(run) for run in runs]
+        if to is not None:
+            file = Location(anchor(to, Path.cwd()))
+        elif len(subjects) == 1:
+            file = Location(subjects[0].path) / REPORT_FILE
+        else:
+            file = Location(str(Path.cwd())) / REPORT_FILE
+        if not file.name.lower().endswith((".html", ".htm")):
+            raise JobError(f"--to: {file} is no .html file. Name one.")
+        with explaining_storage(str(file)):
+            if file.exists() and not is_report(file):
+                raise JobError(f"{file} exists, and is no report. Delete it, or name another file with --to.")
+            file.write(render(subjects))
     return str(file)
 
 
-@_keeping_secrets
 def init(model: PathLike, data: PathLike, *, task: str | None = None, to: PathLike = "job.yaml") -> Job:
     """Writes a short, commented job for a model and its data into a new file.
 
@@ -370,28 +355,25 @@ def init(model: PathLike, data: PathLike, *, task: str | None = None, to: PathLi
     """
     from orchestrator.commands.init import write_first_job
 
-    return write_first_job(os.fspath(model), os.fspath(data), task, Path(to))
+    with _verb():
+        return write_first_job(os.fspath(model), os.fspath(data), task, Path(to))
 
 
-@_keeping_secrets
 def doctor(*, address: str | None = None, quiet: bool = False) -> Diagnosis:
     """Tries out the installation: on every node of the cluster at hand or at `address`, or on this machine."""
     from orchestrator.commands.doctor.rounds import diagnose
 
-    with _display(quiet) as listener:
-        return diagnose(address, listener)
+    with _verb(quiet=quiet) as context:
+        return context.secrets.hidden_in_fields(diagnose(address, context.emit))
 
 
 @contextmanager
 def _using(
     run: Run | PathLike, checkpoint: str | int | None, trust_code: bool, quiet: bool
-) -> Iterator[tuple["Trained", Listener]]:
+) -> Iterator[tuple["Trained", VerbContext]]:
     from orchestrator.commands.trained.weights import trained
 
-    path = _opened(run).path
-    with (
-        explaining_storage(path),
-        _display(quiet) as listener,
-        trained(path, checkpoint, trust_code) as opened,
-    ):
-        yield opened, listener
+    with _verb():  # only the opened run can name its own secrets
+        opened = run if isinstance(run, Run) else Run(run)
+    with _verb(opened, quiet, opened.path) as context, trained(opened.path, checkpoint, trust_code) as weights:
+        yield weights, context

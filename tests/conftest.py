@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from orchestrator import Job, Run
+from orchestrator import Job
 from orchestrator.storage import lease
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other processes of a test
@@ -138,11 +138,6 @@ def task_job(tiny_job, task_rows, tmp_path_factory):
 @pytest.fixture(scope="session")
 def train():
     """Runs a job in this process. `on_event` hears its events, and may interfere."""
-    from orchestrator.runtime.request import checked_request
-    from orchestrator.runtime.run import run_job
+    from tests.support.in_process import run_in_process
 
-    def run(job, on_event=lambda event: None, from_run=None):
-        run_job(checked_request(job, None, False, from_run), on_event)
-        return Run(job.output.path)
-
-    return run
+    return run_in_process

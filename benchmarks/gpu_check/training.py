@@ -12,7 +12,7 @@ from torch import multiprocessing
 from benchmarks.gpu_check.case import device
 from orchestrator import Job
 from orchestrator.cluster.probe import local_hardware
-from orchestrator.data.examples import Examples
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.engine.worker import train_worker
@@ -32,11 +32,10 @@ class _EnoughError(Exception):
 def planned(job: Job, workers: int = 1) -> tuple[Assignment, dict[str, Any]]:
     """Gives the assignment, and what the planner predicts for it."""
     job = with_labels(job, ignore).with_defaults()
-    data, hardware = encode(job, ignore), local_hardware()
-    sizes = Examples(data.train.shards).sizes
-    choice = choose_plan(job, hardware, workers, sizes)
-    seconds = PlanningProblem(job, hardware, workers, sizes).speedometer.step_seconds(choice.plan)
-    return Assignment(job, choice.plan, data), {"memory_bytes": choice.predicted_memory_bytes, "step_seconds": seconds}
+    resolved, hardware = ResolvedJob(job, encode(job, ignore)), local_hardware()
+    choice = choose_plan(resolved, hardware, workers)
+    seconds = PlanningProblem(resolved, hardware, workers).speedometer.step_seconds(choice.plan)
+    return Assignment(resolved, choice.plan), {"memory_bytes": choice.predicted_memory_bytes, "step_seconds": seconds}
 
 
 def measured(assignment: Assignment, folder: Path) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from orchestrator.cluster.environment import environment
 from orchestrator.cluster.failures import Failure
 from orchestrator.cluster.launcher import Supply
 from orchestrator.cluster.probe import local_hardware
-from orchestrator.cluster.staging import local_copy
+from orchestrator.data.encoding import ChunkMap, in_this_process
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.engine.worker import train_worker
@@ -48,6 +47,9 @@ class InProcessLauncher:
     def is_losing_machines(self) -> bool:
         return False
 
+    def chunk_map(self, emit: Listener) -> ChunkMap:
+        return in_this_process
+
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
         return check_here(folder, files)
 
@@ -61,7 +63,7 @@ class InProcessLauncher:
                 join_on_this_node(Path(scratch, "meeting"), device, rank=0, size=1, timeout=60)
                 stack.callback(torch.distributed.destroy_process_group)
             try:
-                train_worker(replace(assignment, data=local_copy(assignment.data)), device, emit, should_stop)
+                train_worker(assignment.on_this_node(), device, emit, should_stop)
             except Exception as error:
                 emit(LibraryLog(text=traceback.format_exc()))
                 return Failure.of(error, rank=0)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from orchestrator.cluster.failures import Failure
+from orchestrator.data.encoding import ChunkMap
 from orchestrator.engine.assignment import Assignment
 from orchestrator.spec.events import Listener, StateFile
 from orchestrator.spec.hardware import Node
@@ -42,6 +43,9 @@ class Launcher(Protocol):
 
     def is_losing_machines(self) -> bool:
         """Whether a machine of the latest attempt has been warned of its end. It is quick."""
+
+    def chunk_map(self, emit: Listener) -> ChunkMap:
+        """Gives the function that encodes chunks of rows, on as many CPUs as it can."""
 
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
         """What is wrong with each file of a checkpoint."""

@@ -26,8 +26,8 @@ class Stopper:
     def request(self) -> None:
         self._requested = True
 
-    def is_requested(self) -> bool:
-        """With nothing to save, a request ends the run here."""
+    def poll(self) -> bool:
+        """Tells whether to stop after a checkpoint. If a stop is wanted and there is nothing to save, it raises."""
         if self._requested and not self.unsaved_work:
             raise StoppedError("on request, with no new step to save.")
         if self._requested and not self._announced:

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from orchestrator.cluster.probe import local_hardware
-from orchestrator.cluster.staging import local_copy
 from orchestrator.commands.plan_request import PlanRequest
-from orchestrator.data.examples import Examples, Sizes
+from orchestrator.data.examples import Sizes
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.data.templates import Template
 from orchestrator.models.config import load_config
 from orchestrator.planner.answer import answer
-from orchestrator.planner.precision import settle_precision
 from orchestrator.planner.problem import PlanningProblem
+from orchestrator.runtime.resolve import resolve, resolve_without_data, with_pinned_revision
 from orchestrator.spec.answer import Answer
 from orchestrator.spec.errors import DataError, DoesNotFitError, JobError
 from orchestrator.spec.events import Event, Listener, Notice
@@ -21,7 +21,7 @@ from orchestrator.spec.job import Job
 from orchestrator.spec.resources import WorkerRange
 from orchestrator.tasks.encoders import tokenizer_for
 from orchestrator.tasks.encoders.limits import BLOCK_LENGTH, Limits, length_limit
-from orchestrator.tasks.prepare import encode, preflight_keys, with_labels
+from orchestrator.tasks.prepare import preflight_keys
 
 _USUAL_CHOICES = 4
 
@@ -34,13 +34,12 @@ def plan_job(request: PlanRequest) -> Answer:
             notes.append(event.message)
 
     preflight_keys(request.job)
-    job, config = request.job.with_defaults(), load_config(request.job.model)
+    job = with_pinned_revision(request.job)
+    load_config(job.model)  # without it there is no answer, whereas lengths can be assumed
     hardware, workers = _hardware(request)
-    job = job.replace({"train.precision": settle_precision(job, config, hardware, emit)})
-    job, exact = _with_exact_sizes(job, emit)
-    sizes, *eval_sizes = exact or longest_sizes(job)
-    problem = PlanningProblem(job, hardware, workers, sizes, eval_sizes)
-    return answer(problem, request.machines, request.job.train.precision == "auto", exact is not None, notes)
+    resolved = _resolve_or_assume(job, hardware, emit)
+    problem = PlanningProblem(resolved, hardware, workers)
+    return answer(problem, request.machines, job.train.precision == "auto", resolved.data is not None, notes)
 
 
 def _hardware(request: PlanRequest) -> tuple[Hardware, int]:
@@ -68,18 +67,17 @@ def _hardware(request: PlanRequest) -> tuple[Hardware, int]:
     return hardware, min(room, wanted.max or room)
 
 
-def _with_exact_sizes(job: Job, emit: Listener) -> tuple[Job, list[Sizes] | None]:
-    """Those of the training examples, and then of each evaluation set."""
+def _resolve_or_assume(job: Job, hardware: Hardware, emit: Listener) -> ResolvedJob:
+    """Resolves the job on its data, or else on examples that all have the greatest length."""
     try:
         tokenizer_for(job)  # first, as data may take long to fetch
-        job = with_labels(job, emit)
-        data = local_copy(encode(job, emit))
+        resolved, _ = resolve(job, lambda: hardware, emit)
     except (JobError, DataError) as error:
         source = "data.max_length" if job.data.max_length else "a guess; give the real length as data.max_length"
         assumption = f"Every example is taken to have {_assumed_length(job):,} tokens ({source})"
         emit(Notice(message=f"{assumption}, as the data cannot be encoded here: {error}"))
-        return job, None
-    return job, [Examples(encoded.shards).sizes for encoded in (data.train, *data.evals.values())]
+        return resolve_without_data(job, hardware, longest_sizes(job), emit)
+    return resolved
 
 
 def _assumed_length(job: Job) -> int:

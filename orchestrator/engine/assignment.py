@@ -1,8 +1,9 @@
 """What the workers of one attempt are told to do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.data.examples import EncodedData
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
 from orchestrator.storage.checkpoints import Checkpoint
@@ -19,10 +20,8 @@ class TrialRules:
 
 @dataclass(frozen=True)
 class Assignment:
-    job: Job
-    """With its defaults written out and its precision settled."""
+    resolved: ResolvedJob
     plan: Plan
-    data: EncodedData
     resume_from: Checkpoint | None = None
     evaluate_first: bool = True
     earlier_costs: dict[int, float] = field(default_factory=dict)
@@ -34,3 +33,15 @@ class Assignment:
     trial: TrialRules | None = None
     """If given, the workers measure plans and do not train."""
     profile: bool = False
+
+    @property
+    def job(self) -> Job:
+        return self.resolved.job
+
+    @property
+    def data(self) -> EncodedData:
+        return self.resolved.encoded
+
+    def on_this_node(self) -> "Assignment":
+        """Gives a copy whose data lies in local files."""
+        return replace(self, resolved=self.resolved.on_this_node())

@@ -151,7 +151,7 @@ class Candidates:
         """Packed and padded plans each have a ladder of their own. This gives None if the job cannot be packed."""
         if self.problem.ladder[0].packing == packing:
             return self.problem
-        other = replace(self.problem, job=self.problem.job.replace({"plan.packing": packing}))
+        other = self.problem.with_job(self.problem.job.replace({"plan.packing": packing}))
         try:
             return other if other.ladder else None
         except JobError:

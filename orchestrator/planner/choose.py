@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orchestrator.data.examples import Sizes
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.planner.problem import PlanningProblem
 from orchestrator.planner.reasons import untraced_note, why_chosen, why_leaner, why_nothing_fits
 from orchestrator.planner.suggestions import suggestions
 from orchestrator.spec.errors import DoesNotFitError, JobError
 from orchestrator.spec.events import Planned
 from orchestrator.spec.hardware import Hardware
-from orchestrator.spec.job import Job
 from orchestrator.spec.plan import FixedSettings, Plan
 from orchestrator.spec.validity import why_invalid
 
@@ -20,17 +19,9 @@ _SECONDS_THAT_REPAY_COMPILING = 3600
 _GAIN_OF_COMPILING = 1.1  # assumed
 
 
-def choose_plan(
-    job: Job,
-    hardware: Hardware,
-    workers: int,
-    sizes: Sizes,
-    failed: Sequence[Plan] = (),
-    *,
-    eval_sizes: Sequence[Sizes] = (),
-) -> Planned:
-    """`sizes` are those of the training examples; `failed` are plans that really ran out of memory."""
-    problem = PlanningProblem(job, hardware, workers, sizes, eval_sizes)
+def choose_plan(resolved: ResolvedJob, hardware: Hardware, workers: int, failed: Sequence[Plan] = ()) -> Planned:
+    """Gives the plan for the next attempt. `failed` are plans that really ran out of memory."""
+    problem = PlanningProblem(resolved, hardware, workers)
     plan = leaner_than(problem, failed) if failed else first_choice(problem)
     if plan is None and not failed and problem.forecaster.traced_model.untraceable:
         plan = problem.nearest_miss()  # a rule of thumb is no ground for a refusal
@@ -55,7 +46,7 @@ def compiled_instead(problem: PlanningProblem, plan: Plan) -> Plan | None:
     if not can_be_compiled(problem, problem.job.plan):
         return None
     try:
-        compiled = replace(problem, job=problem.job.replace({"plan.compile": True})).safest_fastest()
+        compiled = problem.with_job(problem.job.replace({"plan.compile": True})).safest_fastest()
     except JobError:  # other pins need stage 3
         return None
     if compiled is None or (problem.is_tight(compiled) and not problem.is_tight(plan)):

@@ -2,11 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple
 
 from orchestrator.data.examples import Sizes
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.planner.forecast import Forecast, Forecaster
 from orchestrator.planner.ladder import valid_plans
 from orchestrator.planner.machines import most_workers_on
@@ -61,15 +62,29 @@ class MemoryNeeds(NamedTuple):
 
 @dataclass(frozen=True)
 class PlanningProblem:
-    """A job, with its defaults written out and its precision settled, on some hardware."""
+    """A job on some hardware, with all that the planner has found out about it so far."""
 
-    job: Job
+    resolved: ResolvedJob
     hardware: Hardware
     workers: int
-    sizes: Sizes
-    eval_sizes: Sequence[Sizes] = ()
     proven_ceiling: int | None = None
     """What a worker may need at most, going by plans that ran out of memory."""
+
+    @property
+    def job(self) -> Job:
+        return self.resolved.job
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.resolved.sizes
+
+    @property
+    def eval_sizes(self) -> Sequence[Sizes]:
+        return self.resolved.eval_sizes
+
+    def with_job(self, job: Job) -> "PlanningProblem":
+        """Gives the same problem for a variant of the job."""
+        return replace(self, resolved=self.resolved.with_job(job))
 
     @cached_property
     def forecaster(self) -> Forecaster:

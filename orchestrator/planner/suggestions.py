@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.examples import Sizes
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.planner.gpus import CARDS
 from orchestrator.planner.machines import Machines
 from orchestrator.planner.precision import settle_precision
@@ -141,8 +142,8 @@ class _Advisor:
         return {"data.max_length": length}
 
     def _cut_to(self, length: int) -> PlanningProblem:
-        train, *evals = (sizes.cut(length) for sizes in (self._now.sizes, *self._now.eval_sizes))
-        return replace(self._now, job=self._job.replace(self._keys_for(length)), sizes=train, eval_sizes=evals)
+        cut = [sizes.cut(length) for sizes in (self._now.sizes, *self._now.eval_sizes)]
+        return replace(self._now, resolved=ResolvedJob(self._job.replace(self._keys_for(length)), None, cut))
 
     def _what_a_cut_loses(self, length: int) -> str:
         if self._job.task.type == "text":
@@ -159,7 +160,7 @@ class _Advisor:
 
     def _with_keys(self, text: str, overrides: dict[str, Any], same_result: bool = False) -> Candidate:
         advice = Suggestion(text=text, overrides=overrides, changes_what_is_learned=not same_result)
-        return advice, replace(self._now, job=self._job.replace(overrides).with_defaults())
+        return advice, self._now.with_job(self._job.replace(overrides).with_defaults())
 
     def _on(self, text: str, machines: Machines) -> Candidate:
         job, hardware = self._job, machines.hardware
@@ -173,7 +174,7 @@ class _Advisor:
             "nodes": machines.nodes,
             "host_memory": _rounded_up(machines.host_memory),
         }
-        changed = replace(self._now, job=job, hardware=hardware, workers=machines.gpus)
+        changed = replace(self._now.with_job(job), hardware=hardware, workers=machines.gpus)
         if (ceiling := changed.proven_ceiling) is not None:
             growth = hardware.smallest_device.memory_bytes - self._now.hardware.smallest_device.memory_bytes
             changed = replace(changed, proven_ceiling=ceiling + growth)

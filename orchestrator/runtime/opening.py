@@ -1,37 +1,32 @@
-"""Opening a run: preparing its data, and storing what the run is before its first attempt."""
+"""Stores what a run is, before its first attempt."""
 
 import hashlib
 import json
-from dataclasses import replace
 
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.models.loading import weightless_model
 from orchestrator.runtime.disk_space import require_room
 from orchestrator.runtime.identity import identify, refuse_other_job
 from orchestrator.runtime.inheritance import how_start_was_trained
 from orchestrator.runtime.inputs import Inputs
 from orchestrator.runtime.request import Request
+from orchestrator.runtime.resolve import noting
 from orchestrator.spec.errors import JobError
-from orchestrator.spec.events import Event, Listener, Notice, ignore
+from orchestrator.spec.events import Listener, Notice, ignore
 from orchestrator.spec.job import Job
 from orchestrator.spec.secrets import Secrets
 from orchestrator.storage.run_folder import RunFolder, Summary
 from orchestrator.tasks.findings import findings_of
-from orchestrator.tasks.prepare import Prepared, prepare, with_labels
+from orchestrator.tasks.prepare import Prepared
 
 
-def prepare_data(job: Job, emit: Listener, on_ray: bool, trained_on: str | None) -> tuple[Job, Prepared]:
-    """Settles the labels and encodes the data, keeping every notice that `check` would give."""
-    notices: list[Notice] = []
-    job = with_labels(job, _noting(notices, emit))
-    prepared = prepare(job, emit, on_ray=on_ray, trained_on=trained_on)
-    return job, replace(prepared, notices=[*notices, *prepared.notices])
-
-
-def open_run(job: Job, prepared: Prepared, request: Request, emit: Listener) -> Summary:
+def open_run(resolved: ResolvedJob, prepared: Prepared, request: Request, emit: Listener) -> Summary:
     """Stores what the run is, once it is known to be the folder's own. Gives what is known of it so far."""
-    folder, origin = request.folder, request.origin
-    identity, summary = identify(job, prepared.data, origin), Summary(status="stopped")
-    if origin and origin.step >= (steps := job.train.total_steps(prepared.mixture.train.examples)):
+    job, folder, origin = resolved.job, request.folder, request.origin
+    identity = identify(job, resolved.encoded, origin)
+    summary = Summary(status="stopped")
+    steps = job.train.total_steps(len(resolved.sizes))
+    if origin and origin.step >= steps:
         raise JobError(
             f"--from: {origin.run} is at step {origin.step}, and this job ends at step {steps}. "
             "Steps count on from there, so raise train.steps or train.epochs."
@@ -41,11 +36,12 @@ def open_run(job: Job, prepared: Prepared, request: Request, emit: Listener) -> 
         summary = folder.summary()
         for name in folder.changed_code(job):
             emit(Notice(message=f"{name} has changed since the run began. It goes on with the new code.", warning=True))
-        if (stored := folder.identity()) and stored.eval_data != identity.eval_data:
+        stored = folder.identity()
+        if stored and stored.eval_data != identity.eval_data:
             _mark_earlier_evaluations(summary, stored.eval_data, identity.eval_data, emit)
     findings = findings_of(job, prepared)
-    model = weightless_model(job, _noting(findings.notices, ignore))  # the workers show these when they load it
-    _warn_of_other_form(job, identity.prompt_form, _noting(findings.notices, emit))
+    model = weightless_model(job, noting(findings.notices, ignore))  # the workers show these when they load it
+    _warn_of_other_form(job, identity.prompt_form, noting(findings.notices, emit))
     require_room(job, model, folder, emit)
     summary.findings = Secrets(job.resources.env).hidden_in_fields(findings).model_dump(exclude={"shown_examples"})
     if folder.has_trained():
@@ -59,7 +55,8 @@ def open_run(job: Job, prepared: Prepared, request: Request, emit: Listener) -> 
 
 
 def _warn_of_other_form(job: Job, form: str, emit: Listener) -> None:
-    start, wording = how_start_was_trained(job), {"plain": "bare", "chat": "as chats", "alpaca": "in Alpaca's wording"}
+    start = how_start_was_trained(job)
+    wording = {"plain": "bare", "chat": "as chats", "alpaca": "in Alpaca's wording"}
     if start and start.prompt_form not in ("plain", form) and "chat_template" in job.task.data_keys:
         message = (
             f"The run that this one starts from had its prompts {wording[start.prompt_form]}, and this one has them "
@@ -79,12 +76,3 @@ def _mark_earlier_evaluations(summary: Summary, old: dict[str, str], new: dict[s
     if old:
         message = "The evaluation data has changed. Earlier scores and their best checkpoint are kept, and marked."
         emit(Notice(message=message, warning=True))
-
-
-def _noting(notices: list[Notice], emit: Listener) -> Listener:
-    def listen(event: Event) -> None:
-        if isinstance(event, Notice):
-            notices.append(event)
-        emit(event)
-
-    return listen

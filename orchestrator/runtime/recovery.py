@@ -1,4 +1,4 @@
-"""What to do after a failed attempt."""
+"""Decides whether a failed attempt is followed by another."""
 
 from typing import NamedTuple
 
@@ -15,44 +15,43 @@ class FailedAttempt(NamedTuple):
     failure: Failure
     plan: Plan
     step: int
-    """The last step that was finished before it."""
+    """The last step that was finished before the failure."""
     made_steps: bool
 
 
 class RetryPolicy:
-    """Raises when trying again has no prospect. Lost machines have a budget of their own."""
+    """It keeps the failed attempts. Running out of memory counts against no limit, as each retry has a leaner plan."""
 
     def __init__(self, log: object) -> None:
         self._log = log
-        self._setbacks: list[FailedAttempt] = []
+        self._attempts: list[FailedAttempt] = []
 
-    def note(self, failed_attempt: FailedAttempt) -> None:
-        self._setbacks.append(failed_attempt)
-        failure = failed_attempt.failure
+    def note(self, attempt: FailedAttempt) -> None:
+        """Raises if trying again has no prospect."""
+        self._attempts.append(attempt)
+        failure = attempt.failure
         if failure.error:
             raise failure.error
         if failure.cause == Cause.CRASH:
             raise RunError(f"{failure.message}\nThe traceback is in {self._log}.")
-        if (
-            sum(each.failure.cause == Cause.STUCK for each in self._setbacks if each.step == failed_attempt.step)
-            >= MOST_STUCK
-        ):
+        causes_at_this_step = [earlier.failure.cause for earlier in self._attempts if earlier.step == attempt.step]
+        if causes_at_this_step.count(Cause.STUCK) >= MOST_STUCK:
             raise RunError(
-                f"{failure.message}, again after step {failed_attempt.step}. Check the network between the nodes; "
+                f"{failure.message}, again after step {attempt.step}. Check the network between the nodes; "
                 "if they are only slow, raise resources.collective_timeout."
             )
-        losses = [each for each in self._setbacks if each.failure.cause != Cause.MEMORY]
-        idle = sum(not each.made_steps for each in losses[-MOST_LOSSES_WITHOUT_A_STEP:])
-        if len(losses) > MOST_LOSSES or idle == MOST_LOSSES_WITHOUT_A_STEP:
+        losses = [earlier for earlier in self._attempts if earlier.failure.cause != Cause.MEMORY]
+        without_a_step = sum(not loss.made_steps for loss in losses[-MOST_LOSSES_WITHOUT_A_STEP:])
+        if len(losses) > MOST_LOSSES or without_a_step == MOST_LOSSES_WITHOUT_A_STEP:
             raise RunError(
                 f"{failure.message}; giving up after {len(losses)} such attempts. Check that no other job holds the "
                 f"cluster's resources, and see {self._log}. The same command resumes."
             )
 
-    def suspects_memory(self) -> bool:
-        """The kernel kills without a word. Twice under one plan, and no further the second time, looks like that."""
-        if len(self._setbacks) < 2:
+    def suspects_oom(self) -> bool:
+        """The OOM killer leaves no word. Two kills under one plan, with no progress between them, look like it."""
+        if len(self._attempts) < 2:
             return False
-        earlier, last = self._setbacks[-2:]
+        earlier, last = self._attempts[-2:]
         both_killed = earlier.failure.cause == last.failure.cause == Cause.KILLED
         return both_killed and earlier.plan == last.plan and last.step <= earlier.step

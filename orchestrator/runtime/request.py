@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from orchestrator.cluster.packages import require_installed
+from orchestrator.runtime.checkpoint_choice import find_origin
 from orchestrator.runtime.identity import inherit, refuse_other_job
 from orchestrator.runtime.inheritance import with_inherited
-from orchestrator.runtime.origin import find_origin
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Listener
 from orchestrator.spec.job import Job
@@ -47,10 +47,12 @@ def checked_request(
     tune_seconds = None if tune_budget is None else checked_budget(tune_budget)
     if address and not use_ray:
         raise JobError("an address names a Ray cluster, which a run without Ray cannot use. Give only one of the two.")
-    if reason := why_invalid(job, job.plan):
+    reason = why_invalid(job, job.plan)
+    if reason:
         raise JobError(reason)
     require_surroundings(job)
-    job, folder = job.with_defaults(), RunFolder(job.output.path)
+    job = job.with_defaults()
+    folder = RunFolder(job.output.path)
     folder.refuse_if_foreign()
     identity = folder.identity() if folder.has_trained() else None
     origin = identity.origin if identity else None
@@ -70,7 +72,7 @@ def checked_request(
 
 
 def require_surroundings(job: Job) -> None:
-    """What the job needs of the place where it runs."""
+    """Refuses a job that needs a variable, package, tracker or bucket which is not to be had here."""
     refuse_if_vanishing(job.output.path, "output.path")
     values_of(job.resources.env)
     require_installed(job.resources.pip)
@@ -83,8 +85,9 @@ def require_surroundings(job: Job) -> None:
 
 def checked_budget(budget: str) -> float:
     try:
-        if seconds := parse_seconds(str(budget)):
-            return seconds
+        seconds = parse_seconds(str(budget))
     except ValueError as error:
         raise JobError(f"the budget for tuning: {error}.") from None
-    raise JobError("the budget for tuning is no time at all. Give one such as 15m.")
+    if not seconds:
+        raise JobError("the budget for tuning is no time at all. Give one such as 15m.")
+    return seconds

@@ -1,4 +1,4 @@
-"""What a job would learn from, found by encoding its data exactly as a run does."""
+"""Sums up a job's encoded data, for `check`, the run's summary and its report."""
 
 import math
 from collections import Counter
@@ -12,33 +12,11 @@ from orchestrator.data.cache import Entry
 from orchestrator.data.examples import ORIGINS, SEQUENCES
 from orchestrator.data.notices import DROPPED_KINDS
 from orchestrator.data.tally import Tally
-from orchestrator.spec.errors import JobError
-from orchestrator.spec.events import Event, Listener, Notice
 from orchestrator.spec.findings import Bar, EvalFindings, Findings, Segment, ShownExample, SourceFindings
 from orchestrator.spec.job import Job
-from orchestrator.tasks.prepare import EncodedSource, Prepared, prepare
+from orchestrator.tasks.prepare import EncodedSource, Prepared
 
 _MOST_BARS = 12
-
-
-def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
-    """`emit` hears of progress; notices go into the findings. `examples` are shown, of each source."""
-    if examples < 0:
-        raise JobError(f"cannot show {examples} examples. Give 0 or more.")
-    notices: list[Notice] = []
-
-    def listen(event: Event) -> None:
-        if isinstance(event, Notice):
-            notices.append(event)
-        else:
-            emit(event)
-
-    prepared = prepare(job, listen)
-    if job.adapter and job.adapter.path:
-        from orchestrator.models.loading import weightless_model
-
-        weightless_model(job.with_labels(prepared.labels).replace({"train.precision": "fp32"}), listen)
-    return findings_of(job, prepared, examples).model_copy(update={"notices": notices})
 
 
 def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:

@@ -3,7 +3,6 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -144,20 +143,23 @@ def with_labels(job: Job, emit: Listener) -> Job:
     return job.with_labels(find_labels(job, train_sources(job), Cache(cache_path(job)), emit))
 
 
-def encode(job: Job, emit: Listener, *, on_ray: bool = False, trained_on: str | None = None) -> EncodedData:
-    return prepare(job, emit, on_ray=on_ray, trained_on=trained_on).data
+def encode(
+    job: Job, emit: Listener, *, chunk_map: ChunkMap = in_this_process, trained_on: str | None = None
+) -> EncodedData:
+    return prepare(job, emit, chunk_map=chunk_map, trained_on=trained_on).data
 
 
-def prepare(job: Job, emit: Listener, *, on_ray: bool = False, trained_on: str | None = None) -> Prepared:
+def prepare(
+    job: Job, emit: Listener, *, chunk_map: ChunkMap = in_this_process, trained_on: str | None = None
+) -> Prepared:
     """Encodes the data, and tells `emit` all that is found in it.
 
-    With `on_ray`, large sources are encoded in tasks on the Ray cluster that this process is connected to.
+    `chunk_map` says where chunks of rows are encoded: a launcher can spread them over its cluster.
     `trained_on` is the digest of a stored run's training data. If the rules of format 1 give that data and today's do
     not, those rules are used, so that the run goes on with its own examples and its own split.
     """
     preflight(job)
     job = with_labels(job, emit)
-    chunk_map = _on_ray(emit) if on_ray else in_this_process
     if trained_on is None:
         return _prepared(job, emit, chunk_map, format_1=False)
 
@@ -237,12 +239,6 @@ def _form_of(train_parts: list[EncodedSource]) -> PromptForm:
     if first.counts["chats"]:
         return "chat"
     return "alpaca" if ALPACA in first.layouts else "plain"
-
-
-def _on_ray(emit: Listener) -> ChunkMap:
-    from orchestrator.cluster.ray.encode_tasks import in_ray_tasks
-
-    return partial(in_ray_tasks, emit=emit)
 
 
 def opened_source(job: Job, spec: SourceSpec, role: str, has_chat_template: bool) -> Source:

@@ -122,7 +122,7 @@ def test_a_fault_of_ours_shows_no_token_in_its_traceback(tiny_job, monkeypatch):
     def fail(*_):
         raise KeyError("no access") from OSError(f"sent {SECRET}")
 
-    monkeypatch.setattr("orchestrator.tasks.findings.check", fail)
+    monkeypatch.setattr("orchestrator.commands.check.check", fail)
     with pytest.raises(Exception, match="no access") as raised:
         orchestrator.check(tiny_job(), quiet=True)
     printed = "".join(traceback.format_exception(raised.value))

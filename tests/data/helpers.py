@@ -4,13 +4,13 @@ import json
 from dataclasses import dataclass
 
 from orchestrator import Job
+from orchestrator.commands.check import check
 from orchestrator.data.examples import EncodedData, Examples
 from orchestrator.data.layouts import Layouts
 from orchestrator.data.sources import open_source
 from orchestrator.data.tally import Tally
 from orchestrator.spec.events import Notice, Phase, ignore
 from orchestrator.spec.sources import SourceSpec
-from orchestrator.tasks.findings import check
 from orchestrator.tasks.prepare import encode
 
 GPT2 = "openai-community/gpt2"

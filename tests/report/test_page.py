@@ -96,7 +96,7 @@ def test_text_from_the_data_is_never_written_as_markup(classifier):
 
 
 def test_a_stopped_run_has_a_page_too(tiny_job, monkeypatch):
-    monkeypatch.setattr("orchestrator.cluster.stopping.Stopper.is_requested", lambda self: self.unsaved_work)
+    monkeypatch.setattr("orchestrator.cluster.stopping.Stopper.poll", lambda self: self.unsaved_work)
     with pytest.raises(StoppedError):
         orchestrator.run(job := tiny_job(), ray=False, quiet=True)
     assert "<td>stopped</td>" in Path(job.output.path, "report.html").read_text()

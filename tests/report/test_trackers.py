@@ -27,7 +27,7 @@ def tracked(tiny_job, tmp_path_factory):
             patch.setenv(f"WANDB_{kind}_DIR", str(folder))
         patch.setattr(feed, "SECONDS_TO_FINISH", 300)  # the machine may be busy
         with pytest.MonkeyPatch.context() as stopping, pytest.raises(StoppedError):
-            stopping.setattr("orchestrator.cluster.stopping.Stopper.is_requested", lambda self: self.unsaved_work)
+            stopping.setattr("orchestrator.cluster.stopping.Stopper.poll", lambda self: self.unsaved_work)
             orchestrator.run(job, ray=False, quiet=True)
         yield orchestrator.run(job, ray=False, quiet=True)
         sys.modules["wandb"].teardown()

@@ -7,10 +7,9 @@ from orchestrator import DoesNotFitError, JobError, Plan, Run, RunError
 from orchestrator.cluster.failures import Cause, Failure, root_cause
 from orchestrator.cluster.in_process import InProcessLauncher
 from orchestrator.runtime.recovery import MOST_LOSSES_WITHOUT_A_STEP, FailedAttempt, RetryPolicy
-from orchestrator.runtime.request import checked_request
-from orchestrator.runtime.run import run_job
-from orchestrator.spec.events import Planned, Stepped, ignore
+from orchestrator.spec.events import Planned, Stepped
 from tests.support.command import curve
+from tests.support.in_process import run_in_process
 
 PLAN = Plan(micro_batch=4, micro_batch_tokens=100)
 
@@ -32,27 +31,27 @@ def test_the_rank_that_ran_out_of_memory_explains_its_peers():
 
 
 def test_lost_machines_are_forgiven_while_training_advances():
-    patience = RetryPolicy("log")
+    policy = RetryPolicy("log")
     for step in range(200):
-        patience.note(failed_attempt(Cause.KILLED, step))
-        assert not patience.suspects_memory()
+        policy.note(failed_attempt(Cause.KILLED, step))
+        assert not policy.suspects_oom()
     with pytest.raises(RunError, match="giving up"):
         for _ in range(MOST_LOSSES_WITHOUT_A_STEP):
-            patience.note(failed_attempt(Cause.DISCONNECTED, made_steps=False))
+            policy.note(failed_attempt(Cause.DISCONNECTED, made_steps=False))
 
 
 def test_two_kills_at_one_place_look_like_memory():
-    patience = RetryPolicy("log")
-    patience.note(failed_attempt(Cause.KILLED))
-    patience.note(failed_attempt(Cause.KILLED))
-    assert patience.suspects_memory()
+    policy = RetryPolicy("log")
+    policy.note(failed_attempt(Cause.KILLED))
+    policy.note(failed_attempt(Cause.KILLED))
+    assert policy.suspects_oom()
 
 
 def test_being_stuck_twice_at_one_step_ends_the_run():
-    patience = RetryPolicy("log")
-    patience.note(failed_attempt(Cause.STUCK))
+    policy = RetryPolicy("log")
+    policy.note(failed_attempt(Cause.STUCK))
     with pytest.raises(RunError, match=r"resources\.collective_timeout"):
-        patience.note(failed_attempt(Cause.STUCK))
+        policy.note(failed_attempt(Cause.STUCK))
 
 
 def interfering(action, plans):
@@ -122,7 +121,7 @@ class WarnedOnce(InProcessLauncher):
 
 def test_a_warning_saves_the_step_and_machines_are_held_during_the_recovery(tiny_job):
     job, host = tiny_job({"data.eval": None}), WarnedOnce()
-    run_job(checked_request(job, None, False, None), ignore, host)
+    run_in_process(job, launcher=host)
     (recovery,) = Run(job.output.path).summary["recoveries"]
     assert (recovery["cause"], recovery["step"], recovery["steps_lost"]) == ("a machine was warned of its end", 2, 0)
     assert (host.held_while_verifying, host.held) == ([1], 0)

@@ -1,10 +1,13 @@
 """Which runs use a stored plan."""
 
+import math
+
 import pytest
 
 from orchestrator import Plan, Tuning
 from orchestrator.cluster.probe import local_hardware
-from orchestrator.runtime.autotune.tuned import tuned_plan, tuning_file
+from orchestrator.data.resolved import ResolvedJob
+from orchestrator.runtime.autotune.tuned import tokens_of_run, tuned_plan, tuning_file
 from orchestrator.spec.events import Notice, Planned, ignore
 from orchestrator.spec.tuning import PlanTrial
 from orchestrator.tasks.prepare import encode
@@ -17,7 +20,7 @@ PLAN = Plan(micro_batch=2, micro_batch_tokens=177, accumulation=3)
 def tuned_job(tiny_job, tmp_path):
     def store(hardware):
         job = tiny_job({"output.cache": str(tmp_path), "train.steps": 1})
-        file = tuning_file(job.with_defaults(), encode(job, ignore), hardware, workers=1)
+        file = tuning_file(ResolvedJob(job.with_defaults(), encode(job, ignore)), hardware, workers=1)
         trial = PlanTrial(plan=PLAN, fits=True, predicted_memory_bytes=1, tokens_per_second=5.0)
         figures = {"valid_plans": 9, "memory_limit_bytes": 1, "model_loads": 1, "seconds": 1.0, "complete": True}
         file.write(Tuning(plan=PLAN, trials=[trial], **figures))
@@ -59,7 +62,7 @@ def test_a_damaged_file_is_named_and_passed_over(tuned_job, train):
 
 
 def test_only_a_run_that_is_long_enough_takes_a_compiled_winner(tuned_job):
-    _, file = tuned_job(local_hardware())
+    job, file = tuned_job(local_hardware())
     compiled = PlanTrial(
         plan=PLAN.model_copy(update={"compile": True}),
         fits=True,
@@ -68,7 +71,12 @@ def test_only_a_run_that_is_long_enough_takes_a_compiled_winner(tuned_job):
         compile_seconds=100,
     )
     file.write(file.read().model_copy(update={"trials": [*file.read().trials, compiled]}))
-    assert [tuned_plan(file, tokens, ignore).plan.compile for tokens in (990, 1010)] == [False, True]
+    data = encode(job, ignore)
+    tokens_of_a_step = tokens_of_run(ResolvedJob(job.with_defaults(), data))
+    steps_that_repay = 1000 / tokens_of_a_step  # 100 s of compiling, and 0.1 s saved on each token
+    for steps, compiles in ((math.floor(steps_that_repay), False), (math.ceil(steps_that_repay), True)):
+        resolved = ResolvedJob(job.replace({"train.steps": steps}).with_defaults(), data)
+        assert tuned_plan(resolved, local_hardware(), 1, ignore).plan.compile == compiles
 
 
 def test_a_plan_that_was_stored_without_the_keys_of_gathering_means_what_it_did():

@@ -8,6 +8,7 @@ from orchestrator import Job, Plan
 from orchestrator.cluster.probe import describe_node
 from orchestrator.data.batches import most_micro_batches
 from orchestrator.data.examples import Examples
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.engine.assignment import Assignment
 from orchestrator.planner.forecast import Forecaster
 from orchestrator.spec.events import ModelSaved, ignore
@@ -106,7 +107,7 @@ def measure(case: Case, model: Path, folder: Path, capped: bool = True) -> Resul
     hardware = Hardware(nodes=[describe_node(case.workers, gpus=0)])
     forecaster = Forecaster(job, hardware, sizes, [eval_sizes])
     forecast = forecaster.forecast(plan)
-    outcome = train_all({case: Assignment(job, plan, data)})[case]
+    outcome = train_all({case: Assignment(ResolvedJob(job, data), plan)})[case]
     if outcome.error:
         raise outcome.error
     measured = outcome.of(ModelSaved)[0].peak_memory_bytes

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from orchestrator import OrchestratorError, Plan
 from orchestrator.cluster.in_process import InProcessLauncher
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.engine.worker import train_worker
@@ -65,7 +66,7 @@ class Outcome:
 def assign(job, **plan):
     plan = Plan(**{"micro_batch": 64, "micro_batch_tokens": 2**16, **plan})
     job = with_labels(job, lambda event: None)
-    return Assignment(job.with_defaults(), plan, encode(job, lambda event: None))
+    return Assignment(ResolvedJob(job.with_defaults(), encode(job, lambda event: None)), plan)
 
 
 def train_all(assignments, device="cpu"):

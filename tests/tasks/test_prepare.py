@@ -1,12 +1,14 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from orchestrator import DataError, JobError
+from orchestrator.cluster.ray.encode_tasks import in_ray_tasks
 from orchestrator.data import encoding
 from orchestrator.data.layouts.supervised import exchange
-from orchestrator.spec.events import Phase
+from orchestrator.spec.events import Phase, ignore
 from orchestrator.tasks.encoders import tokenizer_for
 from orchestrator.tasks.prepare import preflight
 from tests.data.helpers import FLAN, GPT2, PAIRS, SMOL, encoded, job_for, numbered, written
@@ -133,10 +135,14 @@ def test_ray_tasks_give_the_same_examples_and_the_same_errors(tiny_model, tmp_pa
     texts = job_for(tiny_model(), tmp_path, numbered(400), "text", text="{prompt}", max_length=16)
     expected = [encoded(job.replace({"output.cache": tmp_path / "local"})) for job in (chats, texts)]
     with connected():
-        assert encoded(chats.replace({"data.train.limit": 20}), on_ray=True).was_encoded
+        assert encoded(
+            chats.replace({"data.train.limit": 20}), chunk_map=partial(in_ray_tasks, emit=ignore)
+        ).was_encoded
         monkeypatch.delattr(encode_tasks, "in_this_process")
         for job, local in zip((chats, texts), expected, strict=True):
-            remote = encoded(job, on_ray=True)
+            remote = encoded(job, chunk_map=partial(in_ray_tasks, emit=ignore))
             assert (remote.data.train.digest, remote.notices) == (local.data.train.digest, local.notices)
         with pytest.raises(DataError, match=r"^data\.train \(list\), row 401: the column 'messages' holds 5"):
-            encoded(chats.replace({"data.train": [*rows, {"messages": 5}]}), on_ray=True)
+            encoded(
+                chats.replace({"data.train": [*rows, {"messages": 5}]}), chunk_map=partial(in_ray_tasks, emit=ignore)
+            )

@@ -68,3 +68,8 @@ def unpack_working_directory(nodes: set[str]) -> set[str]:
     answered = answers({node: nothing.options(**on_node(node)).remote() for node in nodes}, _SECONDS_TO_SET_UP)
     os.chdir(here)
     return set(answered)
+
+
+def result_of(call: Any, seconds: float) -> Any:
+    """Waits for a call that `start_on` began. It raises what the call raised."""
+    return ray.get(call, timeout=seconds)

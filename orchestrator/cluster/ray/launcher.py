@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,15 @@ from orchestrator.cluster.ray.autoscaler import Autoscaler
 from orchestrator.cluster.ray.calls import answers, draining_nodes, on_node, start_on
 from orchestrator.cluster.ray.capacity import Capacity
 from orchestrator.cluster.ray.connect import connected
+from orchestrator.cluster.ray.encode_tasks import in_ray_tasks
 from orchestrator.cluster.ray.inspection import Inspection
 from orchestrator.cluster.ray.mailbox import POLL_SECONDS, Mailbox, call_until_answered
 from orchestrator.cluster.ray.nodes import TrainingNodes, live_types
 from orchestrator.cluster.ray.worker import FileRendezvous, Placed, TcpRendezvous, Worker
 from orchestrator.cluster.staging import stage
+from orchestrator.cluster.stopping import Stopper
 from orchestrator.data.cache import cache_path
+from orchestrator.data.encoding import ChunkMap
 from orchestrator.engine.assignment import Assignment, Order
 from orchestrator.spec.errors import StoppedError, first_words
 from orchestrator.spec.events import Event, LibraryLog, Listener, Phase, StateFile
@@ -47,16 +51,24 @@ _TIDY_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.mxfast=0:glibc.malloc.tcache_count
 
 @contextmanager
 def on_ray(
-    job: Job, address: str | None, emit: Listener, for_trials: bool = False, writes_output: bool = True
+    job: Job,
+    address: str | None,
+    emit: Listener,
+    stopper: Stopper,
+    for_trials: bool = False,
+    writes_output: bool = True,
 ) -> Iterator["RayLauncher"]:
+    """Connects to the cluster at `address`, or else starts a private Ray for as long as it is open."""
     emit(Phase(title="Connecting to Ray"))
-    folders = ({"output.path": job.output.path} if writes_output else {}) | {"output.cache": cache_path(job)}
+    folders = {"output.path": job.output.path, "output.cache": cache_path(job)}
+    if not writes_output:
+        del folders["output.path"]
     # Without the dashboard, Train cannot free the workers of a trial whose own process was lost.
     connection = connected(address, dashboard=for_trials, variables=values_of(job.resources.env))
-    with printing_to(emit), connection as private_scratch, logging_to(emit):
-        yield RayLauncher(
-            private_scratch, TrainingNodes(job.resources.accelerator, Inspection(job.without_rows(), folders))
-        )
+    # Connecting puts Ray's own handlers on its loggers and on SIGTERM, so ours are set again after it.
+    with printing_to(emit), connection as private_scratch, logging_to(emit), stopper.handling_signals():
+        nodes = TrainingNodes(job.resources.accelerator, Inspection(job.without_rows(), folders))
+        yield RayLauncher(private_scratch, nodes)
 
 
 class RayLauncher:
@@ -100,6 +112,9 @@ class RayLauncher:
         if self.can_grow and not self._is_warned and time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
             self._looked_at, self._is_warned = time.monotonic(), bool(self._nodes_in_use & draining_nodes())
         return self._is_warned
+
+    def chunk_map(self, emit: Listener) -> ChunkMap:
+        return partial(in_ray_tasks, emit=emit)
 
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
         """Spread over the nodes; the files of a node that was lost meanwhile are read here."""
@@ -148,9 +163,9 @@ class RayLauncher:
             return
         emit(Phase(title="Fetching the model"))
         with holding_machines(self, assignment.plan.workers):
-            calls = {node: start_on(node, stage, assignment.job, assignment.data) for node in new - {self._own_node}}
+            calls = {node: start_on(node, stage, assignment.resolved) for node in new - {self._own_node}}
             if self._own_node in new:
-                stage(assignment.job, assignment.data)
+                stage(assignment.resolved)
             self._staged |= {self._own_node, *answers(calls)}
 
     def _relay(

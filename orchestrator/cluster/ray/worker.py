@@ -3,7 +3,7 @@
 import gc
 import traceback
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from ray.train.backend import Backend
 from orchestrator.cluster.environment import importing
 from orchestrator.cluster.failures import Failure
 from orchestrator.cluster.ray.mailbox import EventSender
-from orchestrator.cluster.staging import local_copy
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.spec.errors import RunError
@@ -80,7 +79,7 @@ class Worker:
         if self.meeting_file:
             timeout = parse_seconds(assignment.job.resources.collective_timeout)
             join_on_this_node(self.meeting_file, device, rank, size, timeout)
-        assignment = replace(assignment, data=local_copy(assignment.data))
+        assignment = assignment.on_this_node()
         if assignment.trial:
             measure_plans(assignment, device, sender.emit, lambda: sender.order)
         else:

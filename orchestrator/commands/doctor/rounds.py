@@ -28,10 +28,8 @@ def _is_in_a_cluster() -> bool:
 
 
 def _on_every_node(emit: Listener) -> Diagnosis:
-    import ray
-
     from orchestrator.cluster import software
-    from orchestrator.cluster.ray.calls import ANSWER_SECONDS, address_of, answers, start_on
+    from orchestrator.cluster.ray.calls import ANSWER_SECONDS, address_of, answers, result_of, start_on
     from orchestrator.cluster.ray.inspection import difference
     from orchestrator.cluster.ray.nodes import offers
 
@@ -47,7 +45,8 @@ def _on_every_node(emit: Listener) -> Diagnosis:
         if node in found and (problem := difference(here, found[node], [])):
             findings.append(Finding(subject="agreement", state="broken", detail=f"it {problem}"))
         try:
-            findings += ray.get(calls[node], timeout=3 * SECONDS_FOR_EACH) if node in calls else []
+            if node in calls:
+                findings += result_of(calls[node], 3 * SECONDS_FOR_EACH)
         except Exception as error:  # Ray's, or that of a library that cannot be imported there
             findings.append(Finding(subject="node", state="broken", detail=first_words(error), remedy=_SEE_THERE))
         if not findings:

@@ -111,9 +111,9 @@ def _axis(key: str, given: Any) -> Any:
 
 
 def _distribution(key: str, name: str, arguments: Any) -> Any:
-    from ray import tune
+    from orchestrator.cluster.ray.search_algorithms import distribution  # it imports Ray
 
-    make = getattr(tune, name)
+    make = distribution(name)
     try:
         if all(type(argument) in (int, float) for argument in arguments):
             return _checked(key, make(*arguments))

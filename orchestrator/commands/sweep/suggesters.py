@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from orchestrator.cluster.ray.search_algorithms import distribution, optuna_search
 from orchestrator.commands.sweep.request import SweepRequest
 from orchestrator.commands.sweep.space import Point, Space
 from orchestrator.spec.errors import JobError
@@ -38,16 +39,13 @@ class _Optuna:
     """It chooses among a list's positions, as it cannot store values such as lists."""
 
     def __init__(self, space: Space, seed: int, mode: str) -> None:
-        from ray import tune
-        from ray.tune.search.optuna import OptunaSearch
-
         self._lists = {key: axis for key, axis in space.axes.items() if isinstance(axis, list)}
-        domains = space.axes | {key: tune.choice(list(range(len(axis)))) for key, axis in self._lists.items()}
+        choice = distribution("choice")
+        domains = space.axes | {key: choice(list(range(len(axis)))) for key, axis in self._lists.items()}
         try:
-            converted = OptunaSearch.convert_search_space(domains)
+            self._search = optuna_search(domains, seed, mode)
         except ValueError as error:
             raise JobError(f"the space: {error}. Use a uniform distribution, or search at random.") from None
-        self._search = OptunaSearch(converted, metric="value", mode=mode, seed=seed)
         self._suggested: set[int] = set()
 
     def suggest(self, number: int) -> Point:

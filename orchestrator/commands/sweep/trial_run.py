@@ -12,10 +12,10 @@ from orchestrator.cluster.ray.tuner import Ended, Scored
 from orchestrator.cluster.stopping import Stopper
 from orchestrator.commands.sweep.request import SET_PREFIX, Jobs
 from orchestrator.commands.sweep.space import Point
+from orchestrator.runtime.context import verb_context
 from orchestrator.runtime.request import Follow, checked_request
 from orchestrator.runtime.run import run_job
 from orchestrator.spec.events import Evaluated, Event, LibraryLog, Listener, Notice, Recovered, Stepped, ignore
-from orchestrator.storage.retry import explaining_storage
 from orchestrator.storage.run_folder import Evaluation
 
 WORST = 1e30
@@ -58,10 +58,11 @@ class TrialRun:
 
     def _run(self, proposal: Proposal, stopper: Stopper, emit: Listener) -> None:
         try:
-            with explaining_storage(proposal.path):
-                job = self._jobs.at(proposal.point, proposal.path)
-                request = replace(checked_request(job, address=None, use_ray=True, from_run=None), follow=self._follow)
-                run_job(request, lambda event: self._pass_on(event, emit), copy.deepcopy(self._launcher), stopper)
+            job = self._jobs.at(proposal.point, proposal.path)
+            with verb_context(job.resources.env, proposal.path, stopper) as context:
+                context.listeners.append(lambda event: self._pass_on(event, emit))
+                request = checked_request(job, address=None, use_ray=True, from_run=None)
+                run_job(replace(request, follow=self._follow), context, copy.deepcopy(self._launcher))
         except Exception as error:
             emit(LibraryLog(text=traceback.format_exc()))
             emit(Ended(failure=Failure.of(error, rank=0)))

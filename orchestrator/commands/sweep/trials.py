@@ -1,9 +1,8 @@
 """The driver's book of a sweep's trials. It is written at every change, and is all that a restart needs."""
 
-from types import SimpleNamespace
+from typing import Any
 
-from ray.tune.schedulers import ASHAScheduler
-
+from orchestrator.cluster.ray.search_algorithms import asha
 from orchestrator.cluster.ray.tuner import Ended, Scored
 from orchestrator.commands.sweep.request import SweepRequest
 from orchestrator.commands.sweep.space import describe_point
@@ -13,8 +12,6 @@ from orchestrator.spec.events import Event, LibraryLog, Listener, Notice, Phase,
 from orchestrator.storage.retry import with_retries
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.storage.sweep import Record, Trial
-
-_FIRST_RUNG_PERCENT = 25  # earlier, a warm-up would decide
 
 
 class Trials:
@@ -35,23 +32,17 @@ class Trials:
     def left(self) -> int:
         return self._total - len(self._settled)
 
-    def asha(self) -> ASHAScheduler:
-        """It stops the worse half at a quarter of the steps, and again at half. It is told of earlier starts."""
-        scheduler = ASHAScheduler(
-            "percent_done", "value", "min", max_t=100, grace_period=_FIRST_RUNG_PERCENT, reduction_factor=2
-        )
-        for trial in self._settled:
-            earlier = SimpleNamespace(trial_id=f"earlier-{trial.number}")
-            scheduler.on_trial_add(None, earlier)
-            for percent_done, value in trial.scores.items():
-                scheduler.on_trial_result(None, earlier, {"percent_done": percent_done, "value": value})
-        return scheduler
+    def asha(self) -> Any:
+        """Gives Ray Tune's scheduler, which knows the trials of earlier starts too."""
+        return asha(trial.scores for trial in self._settled)
 
     def propose(self) -> Proposal | None:
         if self._waiting:
             trial = self._waiting.pop(0)
-        elif (number := len(self._record.trials) + 1) <= self._total:
-            self._record.trials.append(trial := Trial(number=number, overrides=self._suggester.suggest(number)))
+        elif len(self._record.trials) < self._total:
+            number = len(self._record.trials) + 1
+            trial = Trial(number=number, overrides=self._suggester.suggest(number))
+            self._record.trials.append(trial)
         else:
             return None
         trial.status, trial.error = "unfinished", None
@@ -66,8 +57,8 @@ class Trials:
                 trial.steps, self._done[trial.number] = event.step, event.step / event.steps
                 self._emit(Phase(title="Trials", done=int(100 * sum(self._done.values())), total=100 * self._total))
             case Scored():
-                trial.scores[event.percent_done] = cost = event.value
-                trial.value = None if cost == WORST else -cost if self._record.higher_is_better else cost
+                trial.scores[event.percent_done] = event.value
+                trial.value = self._value_of_cost(event.value)
                 self._save()
             case Notice():
                 self._emit(Notice(message=f"Trial {trial.number}: {event.message}", warning=True))
@@ -78,21 +69,40 @@ class Trials:
             case Ended():
                 self._ends[trial.number] = event
 
+    def _value_of_cost(self, cost: float) -> float | None:
+        if cost == WORST:
+            return None
+        return -cost if self._record.higher_is_better else cost
+
     def conclude(self, proposal: Proposal, lost: bool) -> None:
-        trial, end = self._record.trials[proposal.number - 1], self._ends.pop(proposal.number, None)
-        if lost or (end and end.failure):
-            trial.status, trial.error = "failed", end.failure.message if end and end.failure else "its process was lost"
-            self._emit(Notice(message=f"Trial {trial.number} failed: {trial.error}", warning=True))
+        trial = self._record.trials[proposal.number - 1]
+        end = self._ends.pop(proposal.number, None)
+        if end and end.failure:
+            self._fail(trial, end.failure.message)
+        elif lost:
+            self._fail(trial, "its process was lost")
+        elif end:
+            trial.status = "finished"
+            summary = with_retries(RunFolder(proposal.path).summary)
+            if summary.eval:
+                trial.steps = summary.steps
+                trial.value = value_of(self._request.metric, summary.eval)
+            self._announce(trial, "finished")
         else:
-            trial.status = "finished" if end else "pruned"
-            if end and (summary := with_retries(RunFolder(proposal.path).summary)).eval:
-                trial.steps, trial.value = summary.steps, value_of(self._request.metric, summary.eval)
-            value = "not finite" if trial.value is None else f"{trial.value:.4f}"
-            ending = "finished" if end else f"was stopped by ASHA after step {trial.steps}"
-            self._emit(Notice(message=f"Trial {trial.number} {ending}: {self._request.metric} {value}"))
+            trial.status = "pruned"
+            self._announce(trial, f"was stopped by ASHA after step {trial.steps}")
         self._done[trial.number] = 1.0
         self._suggester.learn(trial)
         self._save()
+
+    def _fail(self, trial: Trial, error: str) -> None:
+        trial.status = "failed"
+        trial.error = error
+        self._emit(Notice(message=f"Trial {trial.number} failed: {error}", warning=True))
+
+    def _announce(self, trial: Trial, ending: str) -> None:
+        value = "not finite" if trial.value is None else f"{trial.value:.4f}"
+        self._emit(Notice(message=f"Trial {trial.number} {ending}: {self._request.metric} {value}"))
 
     def _save(self) -> None:
         with_retries(lambda: self._record.write(self._request.folder.record_file))

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from orchestrator.cluster.staging import local_set
 from orchestrator.commands.trained.weights import Trained
 from orchestrator.data.examples import EncodedSet, Examples
+from orchestrator.data.local_shards import local_set
 from orchestrator.data.repeats import origins_in, overlap
 from orchestrator.runtime.inputs import Inputs, Manifest
 from orchestrator.spec.errors import DataError, JobError

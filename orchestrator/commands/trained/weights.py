@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, TypeVar
 
 from orchestrator.cluster.failures import Cause, Failure
 from orchestrator.data.examples import PromptForm
+from orchestrator.runtime.checkpoint_choice import named_checkpoint
 from orchestrator.runtime.fingerprints import is_same_model, is_same_start
 from orchestrator.runtime.inputs import Inputs
 from orchestrator.spec.errors import DoesNotFitError, JobError
 from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.job import Job
-from orchestrator.storage.checkpoints import Checkpoint, DamagedCheckpointError, damage
+from orchestrator.storage.checkpoints import Checkpoint
 from orchestrator.storage.location import Location
 from orchestrator.storage.run_folder import Identity, RunFolder
 
@@ -99,7 +100,7 @@ def trained(path: str, checkpoint: str | int | None, trust_code: bool) -> Iterat
     is_finished = summary.status == "finished" and folder.model.exists()
     if checkpoint is None and not is_finished:
         raise JobError(f"{folder.location} has no model/ yet. Let the run finish, or add --checkpoint last.")
-    opened = None if checkpoint is None else _checkpoint(folder, str(checkpoint))
+    opened = None if checkpoint is None else named_checkpoint(folder, str(checkpoint))
     if opened or (original.adapter and original.model.init == "pretrained"):
         _require_starting_weights(folder, original, identity, with_adapter=opened is not None)
     with tempfile.TemporaryDirectory() as scratch:
@@ -124,20 +125,6 @@ def _require_starting_weights(folder: RunFolder, job: Job, identity: Identity, w
         raise JobError(f"the model's files at {path} have changed since {folder.location} was trained. {remedy}")
     if with_adapter and job.adapter and job.adapter.path and not is_same_start(job, identity):
         raise JobError(f"the adapter at {job.adapter.path} has changed since {folder.location} began with it. {remedy}")
-
-
-def _checkpoint(folder: RunFolder, wanted: str) -> Checkpoint:
-    steps, best = folder.checkpoints.steps(), folder.summary().best_step
-    if wanted == "best" and best is None:
-        raise JobError(f"{folder.location} has no evaluation to tell its best checkpoint by. Use --checkpoint last.")
-    named = {"best": best, "last": max(steps, default=None), **{str(step): step for step in steps}}
-    if (step := named.get(wanted)) not in steps or step is None:
-        has = f"Give best, last or one of the steps {', '.join(map(str, steps))}." if steps else "It has none at all."
-        raise JobError(f"{folder.location} has no checkpoint '{wanted}'. {has}")
-    try:
-        return folder.checkpoints.open(step, lambda place, files: (damage(place, file) for file in files))
-    except DamagedCheckpointError as error:
-        raise JobError(f"{error}. Name another.") from None
 
 
 def _keys_of_saved(job: Job, saved: Path, with_weights: bool) -> dict[str, object]:

@@ -9,9 +9,8 @@ from typing import Any
 from orchestrator.cluster.failures import Cause, Failure
 from orchestrator.cluster.ray.launcher import RayLauncher
 from orchestrator.cluster.ray.tuner import Ended, search_with_tune
-from orchestrator.cluster.staging import local_copy
 from orchestrator.cluster.stopping import Stopper
-from orchestrator.data.examples import EncodedData, Examples
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.engine.assignment import Assignment, TrialRules
 from orchestrator.planner.candidates import HEADROOM, Candidates
 from orchestrator.planner.choose import refusal
@@ -21,7 +20,6 @@ from orchestrator.runtime.autotune.tuned import tokens_of_run, tuning_file
 from orchestrator.spec.errors import DoesNotFitError, OrchestratorError, RunError, StoppedError
 from orchestrator.spec.events import Event, LibraryLog, Listener, Measured, Notice, Phase
 from orchestrator.spec.hardware import Hardware
-from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.tuning import Compiled, PlanTrial, Tuning, quickest
 from orchestrator.spec.units import format_bytes, format_seconds
@@ -38,10 +36,9 @@ class NothingMeasuredError(RunError):
 
 @dataclass
 class PlanSearch:
-    """`job` has its defaults written out and its precision settled."""
+    """It proposes plans to Ray Tune, and keeps what their trials measured."""
 
-    job: Job
-    data: EncodedData
+    resolved: ResolvedJob
     launcher: RayLauncher
     hardware: Hardware
     workers: int
@@ -50,9 +47,7 @@ class PlanSearch:
 
     def __post_init__(self) -> None:
         self.emit(Phase(title="Planning"))
-        local = local_copy(self.data)
-        sizes, *eval_sizes = (Examples(encoded.shards).sizes for encoded in (local.train, *local.evals.values()))
-        self._problem = PlanningProblem(self.job, self.hardware, self.workers, sizes, eval_sizes)
+        self._problem = PlanningProblem(self.resolved, self.hardware, self.workers)
         self.candidates = Candidates(self._problem)
         self._under_way: dict[Plan, Event | None] = {}
         self._lost: Counter[Plan] = Counter()
@@ -61,35 +56,39 @@ class PlanSearch:
         self._loads = 0
         self._error: OrchestratorError | None = None
 
-    def bench(self) -> TrialWorkers:
-        if (first := next(self.candidates.worth_measuring(), None)) is None:
+    def trial_workers(self) -> TrialWorkers:
+        first = next(self.candidates.worth_measuring(), None)
+        if first is None:
             raise DoesNotFitError(refusal(self._problem, failed=()))
         steps = math.ceil(_TIMED_SECONDS / self._problem.speedometer.step_seconds(first))
         rules = TrialRules(self.candidates.memory_limit, min(max(steps, _FEWEST_TIMED_STEPS), _MOST_TIMED_STEPS))
-        assignment = Assignment(self.job.without_rows(), first, self.data, trial=rules)
+        assignment = Assignment(self.resolved.for_workers(), first, trial=rules)
         self.launcher.room.require_free(self.workers)
         self.launcher.stage(assignment, self.emit)
         return TrialWorkers(self.launcher, assignment)
 
     def run(self, budget: float, stopper: Stopper) -> Tuning:
-        bench, started = self.bench(), time.monotonic()
+        trial_workers = self.trial_workers()
+        side_by_side = self.launcher.room.runs_side_by_side(self.workers)
+        started = time.monotonic()
 
         def should_stop() -> bool:
-            return bool(self._error) or stopper.is_requested() or time.monotonic() - started > budget
+            return bool(self._error) or stopper.poll() or time.monotonic() - started > budget
 
         with stopper.winding_down("Ending the trials."):
-            search_with_tune(self, bench, self.launcher.room.runs_side_by_side(self.workers), should_stop, self.emit)
-            if stopper.is_requested():
+            search_with_tune(self, trial_workers, side_by_side, should_stop, self.emit)
+            if stopper.poll():
                 raise StoppedError("on request. No plan was stored.")
         if self._error:
             raise self._error
         tuning = self._result(budget, time.monotonic() - started)
-        tuning_file(self.job, self.data, self.hardware, self.workers).write(tuning)
+        tuning_file(self.resolved, self.hardware, self.workers).write(tuning)
         return tuning
 
     def propose(self) -> Plan | None:
         waiting = (plan for plan in self.candidates.worth_measuring() if plan not in self._under_way)
-        if (plan := next(waiting, None)) is None or (self._under_way and not self._has_ram_for(plan)):
+        plan = next(waiting, None)
+        if plan is None or (self._under_way and not self._has_ram_for(plan)):
             return None
         self._under_way[plan] = None
         self.emit(Phase(title=f"Measuring {plan.describe()}"))
@@ -136,7 +135,7 @@ class PlanSearch:
 
     def _has_ram_for(self, plan: Plan) -> bool:
         """Trials on one node's GPUs share its RAM. On CPUs each has nodes of its own."""
-        fill = sum(self._problem.demands(each).launcher.fill for each in (plan, *self._under_way))
+        fill = sum(self._problem.demands(each).host.fill for each in (plan, *self._under_way))
         return self.hardware.kind == "cpu" or fill <= 1
 
     def _result(self, budget: float, seconds: float) -> Tuning:
@@ -149,7 +148,7 @@ class PlanSearch:
         if best is None:
             raise DoesNotFitError(refusal(self._problem, [trial.plan for trial in trials]))
         return Tuning(
-            plan=quickest(trials, tokens_of_run(self.job, self._problem.sizes)).plan,
+            plan=quickest(trials, tokens_of_run(self.resolved)).plan,
             trials=trials,
             valid_plans=len(self._problem.ladder),
             memory_limit_bytes=self.candidates.memory_limit,
