@@ -21,7 +21,7 @@ def environment(**values: str) -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Garbage collections would walk through all that is imported, again and again."""
+    """Pauses the garbage collector, which would walk through all that is imported, again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -49,8 +49,8 @@ class Failure(Event, arbitrary_types_allowed=True):
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, PermissionError):
-            place = f" {error.filename}" if error.filename else " storage"
-            error = JobError(f"worker {rank} cannot use{place}: {describe(error)}. {remedy_for(error)}.")
+            place = error.filename or "storage"
+            error = JobError(f"worker {rank} cannot use {place}: {describe(error)}. {remedy_for(error)}.")
         if isinstance(error, OrchestratorError):
             return cls(cause=Cause.REFUSED, message=str(error), error=type(error)(str(error)))  # without its frames
         cause, detail = _cause_of(error), _telling_line(error)
@@ -87,7 +87,9 @@ def _cause_of(error: BaseException) -> Cause:
 
 def _telling_line(error: BaseException) -> str:
     """Returns the first line, or what NCCL said last: torch puts that at the end, below lines that are always alike."""
-    text = describe(error) if isinstance(error, OSError) and not error.filename else str(error)
+    text = str(error)
+    if isinstance(error, OSError) and not error.filename:
+        text = describe(error)
     lines = (text.partition("Last error:")[2].strip() or text.strip()).splitlines()
     return lines[0][:300] if lines else ""
 

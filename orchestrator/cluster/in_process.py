@@ -32,7 +32,7 @@ class InProcessLauncher:
     def probe(self) -> list[Node]:
         return local_hardware().nodes
 
-    def capacity(self, wanted: int) -> int:
+    def most_workers(self, wanted: int) -> int:
         return 1
 
     def gpu_types(self) -> list[str]:
@@ -60,7 +60,7 @@ class InProcessLauncher:
             if assignment.plan.zero and not torch.distributed.is_initialized():
                 stack.enter_context(environment())
                 scratch = stack.enter_context(tempfile.TemporaryDirectory())
-                join_on_this_node(Path(scratch, "meeting"), device, rank=0, size=1, timeout=60)
+                join_on_this_node(Path(scratch, "rendezvous"), device, rank=0, size=1, timeout=60)
                 stack.callback(torch.distributed.destroy_process_group)
             try:
                 train_worker(assignment.on_this_node(), device, emit, should_stop)

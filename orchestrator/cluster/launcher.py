@@ -1,4 +1,4 @@
-"""Where workers run."""
+"""The interface to where workers run: in this process, or on Ray."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ class Supply(NamedTuple):
     """What an autoscaler does about the workers that were asked for."""
 
     starting: int = 0
-    """Nodes."""
+    """How many nodes are starting."""
     never: int = 0
     """Workers for which it has no type of node, or is at its limit."""
     failure: str | None = None
@@ -28,27 +28,28 @@ class Launcher(Protocol):
     can_grow: bool
 
     def probe(self) -> list[Node]:
-        """The nodes that can train now."""
+        """Gives the nodes that can train now."""
 
-    def capacity(self, wanted: int) -> int:
-        """How many workers there is room for, where `wanted` are needed. It is quick."""
+    def most_workers(self, wanted: int) -> int:
+        """Tells how many workers there is room for, where `wanted` are needed. It is quick."""
 
     def gpu_types(self) -> list[str]:
-        """Those that are up, as Ray names them."""
+        """Gives the types of the GPUs that are up, as Ray names them."""
 
     def ask_for(self, workers: int) -> None:
         """Has an autoscaler make room for so many more than are running, until the next call or attempt's end."""
 
-    def supply(self) -> Supply: ...
+    def supply(self) -> Supply:
+        """Tells what an autoscaler does about the latest `ask_for`."""
 
     def is_losing_machines(self) -> bool:
-        """Whether a machine of the latest attempt has been warned of its end. It is quick."""
+        """Tells whether a machine of the latest attempt has been warned of its end. It is quick."""
 
     def chunk_map(self, emit: Listener) -> ChunkMap:
         """Gives the function that encodes chunks of rows, on as many CPUs as it can."""
 
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
-        """What is wrong with each file of a checkpoint."""
+        """Tells what is wrong with each file of a checkpoint, or None for one that is intact."""
 
     def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], bool]) -> Failure | None:
         """Trains in fresh workers, until they finish, stop or fail."""

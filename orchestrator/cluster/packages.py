@@ -9,8 +9,9 @@ from orchestrator.spec.errors import JobError
 
 
 def requirements(texts: Sequence[str]) -> list[Requirement]:
-    """Those that apply to this platform."""
-    return [it for it in map(Requirement, texts) if it.marker is None or it.marker.evaluate()]
+    """Parses the requirements, and keeps those that apply to this platform."""
+    parsed = [Requirement(text) for text in texts]
+    return [requirement for requirement in parsed if requirement.marker is None or requirement.marker.evaluate()]
 
 
 def is_met(requirement: Requirement, installed: str | None) -> bool:

@@ -29,16 +29,20 @@ def local_hardware() -> Hardware:
 
 
 def describe_node(cpus: int, gpus: int) -> Node:
-    """Runs on the node itself."""
+    """Describes the node that it runs on."""
     memory = _host_memory()
-    device = weakest(_visible_gpus()) if gpus else Device(kind="cpu", name="CPU", memory_bytes=memory)
+    if gpus:
+        device = weakest(_visible_gpus())
+    else:
+        device = Device(kind="cpu", name="CPU", memory_bytes=memory)
     return Node(device=device, slots=gpus or cpus, cpus=cpus, host_memory_bytes=memory)
 
 
 def weakest(gpus: Sequence[Device]) -> Device:
     """All workers follow one plan, so it has to suit the least memory and the precisions that all have."""
     smallest = min(gpus, key=lambda gpu: gpu.memory_bytes)
-    return smallest.model_copy(update={"bf16": all(it.bf16 for it in gpus), "fp16": all(it.fp16 for it in gpus)})
+    precisions = {"bf16": all(gpu.bf16 for gpu in gpus), "fp16": all(gpu.fp16 for gpu in gpus)}
+    return smallest.model_copy(update=precisions)
 
 
 def _visible_gpus() -> list[Device]:
@@ -55,14 +59,18 @@ def _visible_gpus() -> list[Device]:
 def _gpu(index: int) -> Device:
     import torch
 
-    if fault := fault_of_gpu(index):
+    fault = fault_of_gpu(index)
+    if fault:
         raise RunError(f"{fault}. {GPU_REMEDY}")
     card = torch.cuda.get_device_properties(index)
+    kind: DeviceKind
     if torch.version.hip:
-        bf16, fp16 = card.gcnArchName.startswith(_ROCM_BF16), not card.gcnArchName.startswith("gfx8")
+        kind = "rocm"
+        bf16 = card.gcnArchName.startswith(_ROCM_BF16)
+        fp16 = not card.gcnArchName.startswith("gfx8")
     else:
+        kind = "cuda"
         bf16, fp16 = cuda_half_precision(card.major, card.minor)
-    kind: DeviceKind = "rocm" if torch.version.hip else "cuda"
     free, total = torch.cuda.mem_get_info(index)
     held = total - free - torch.cuda.memory_reserved(index)
     memory = card.total_memory - max(0, held) // _HELD_MEMORY_UNIT * _HELD_MEMORY_UNIT
@@ -73,7 +81,8 @@ def fault_of_gpu(index: int) -> str | None:
     """Tries one product, which fails if this build of torch has no kernels for the card."""
     import torch
 
-    card, matrix = torch.cuda.get_device_properties(index), torch.arange(16.0).view(4, 4)
+    card = torch.cuda.get_device_properties(index)
+    matrix = torch.arange(16.0).view(4, 4)
     try:
         on_gpu = matrix.cuda(index)
         product = (on_gpu.abs() @ on_gpu).cpu()
@@ -83,11 +92,13 @@ def fault_of_gpu(index: int) -> str | None:
         kind = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
         built_for = ", ".join(torch.cuda.get_arch_list())
         return f"{card.name} ({kind}) fails under torch {torch.__version__}, which is for {built_for}"
-    return None if torch.allclose(product, matrix @ matrix, rtol=1e-2) else f"{card.name} miscalculates"
+    if not torch.allclose(product, matrix @ matrix, rtol=1e-2):
+        return f"{card.name} miscalculates"
+    return None
 
 
 def cuda_half_precision(major: int, minor: int) -> tuple[bool, bool]:
-    """Whether a compute capability has bf16 and fast fp16. torch's own answer for bf16 counts emulation."""
+    """Tells whether a compute capability has bf16 and fast fp16. torch's own answer for bf16 counts emulation."""
     return major >= 8, major >= 7 or (major, minor) == (6, 0)
 
 

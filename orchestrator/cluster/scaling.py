@@ -107,7 +107,7 @@ class Scaler:
         self._emit(Phase(title=f"Waiting for machines: {'; '.join(news)}"))
         return supply
 
-    def _too_few(self, room: int, outlook: str = "") -> DoesNotFitError:
+    def _too_few(self, capacity: int, outlook: str = "") -> DoesNotFitError:
         accelerator, types = self._resources.accelerator, ", ".join(self.launcher.gpu_types()) or "none"
         if accelerator and accelerator.upper() != "CPU":
             advice = (
@@ -123,7 +123,7 @@ class Scaler:
         kind = accelerator or ("GPU" if self.launcher.uses_gpus else "CPU")
         return DoesNotFitError(
             f"the job needs {self._wanted.min} worker(s), one for each {kind}, and the cluster has room for "
-            f"{room}{outlook}. {advice}"
+            f"{capacity}{outlook}. {advice}"
         )
 
     @property
@@ -131,5 +131,5 @@ class Scaler:
         return self._wanted.max or self._wanted.min
 
     def _workers(self) -> int:
-        room = self.launcher.capacity(self._wanted.min)
-        return min(room, self._wanted.max or room)
+        capacity = self.launcher.most_workers(self._wanted.min)
+        return min(capacity, self._wanted.max or capacity)

@@ -14,7 +14,7 @@ def versions(libraries: list[str]) -> dict[str, str | None]:
 
 
 def version(library: str) -> str | None:
-    """Without the build, as in 2.13.0+cpu: a head needs no CUDA."""
+    """Gives the version without its build, such as +cpu: a head node needs no CUDA."""
     try:
         return metadata.version(library).partition("+")[0]
     except metadata.PackageNotFoundError:
@@ -22,7 +22,8 @@ def version(library: str) -> str | None:
 
 
 def _source_hash() -> str | None:
-    if not ((found := util.find_spec(PACKAGE)) and found.origin):
+    found = util.find_spec(PACKAGE)
+    if not (found and found.origin):
         return None
     files = sorted(Path(found.origin).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

@@ -50,18 +50,22 @@ class Stopper:
     @contextmanager
     def winding_down(self, announcement: str) -> Iterator[None]:
         """Inside, a request is left to the caller, who has trials to end."""
-        usual, self._announcement, self.unsaved_work = self._announcement, announcement, True
+        usual = self._announcement
+        self._announcement = announcement
+        self.unsaved_work = True
         try:
             yield
         finally:
-            self._announcement, self.unsaved_work = usual, False
+            self._announcement = usual
+            self.unsaved_work = False
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
-                    stack.callback(signal.signal, number, signal.signal(number, self._on_signal) or signal.SIG_DFL)
+                    previous = signal.signal(number, self._on_signal)
+                    stack.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
 
     def _on_signal(self, number: int, _frame: object) -> None:

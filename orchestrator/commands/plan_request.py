@@ -26,7 +26,8 @@ class PlanRequest:
 def checked_plan_request(
     job: Job, gpu: str | None, gpus: int | None, nodes: int | None, host_memory: int | str | None, address: str | None
 ) -> PlanRequest:
-    if reason := why_invalid(job, job.plan):
+    reason = why_invalid(job, job.plan)
+    if reason:
         raise JobError(reason)
     memory = None if host_memory is None else _host_bytes(host_memory)
     accelerator = job.resources.accelerator
@@ -45,9 +46,12 @@ def checked_plan_request(
 
 
 def _described(job: Job, gpu: str, gpus: int | None, nodes: int | None, memory: int | None) -> PlanRequest:
-    (card, assumption), wanted = find_card(gpu), job.resources.workers
+    card, assumption = find_card(gpu)
+    wanted = job.resources.workers
     notes = [assumption] if assumption else []
-    gpus = gpus or (wanted and (wanted.max or wanted.min)) or nodes or 1
+    if wanted and not gpus:
+        gpus = wanted.max or wanted.min
+    gpus = gpus or nodes or 1
     if nodes and nodes > gpus:
         raise JobError(f"--nodes is {nodes}, but there are only {gpus} GPU(s). --gpus is the total over all nodes.")
     if wanted and not wanted.min <= gpus <= (wanted.max or gpus):

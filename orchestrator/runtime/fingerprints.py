@@ -12,8 +12,10 @@ from orchestrator.spec.trained_adapter import weight_file
 from orchestrator.storage.run_folder import Identity
 
 _AND_ADAPTER = " + "
-_SAMPLES_OF_A_FILE, _SAMPLE_BYTES = 64, 2**14
-_SAMPLES_OF_A_TENSOR, _MOST_HEADER_BYTES = 4, 10**8
+_SAMPLE_BYTES = 2**14
+_SAMPLES_OF_A_FILE = 64
+_SAMPLES_OF_A_TENSOR = 4
+_MOST_HEADER_BYTES = 10**8
 
 
 def starting_weights(job: Job) -> str:
@@ -50,7 +52,7 @@ def is_same_start(job: Job, stored: Identity) -> bool:
 
 
 def _model_files(spec: ModelSpec) -> str:
-    """A hub id with its commit; or for a folder, a hash of its config and of evenly spaced pieces of its weights."""
+    """Gives a hub id with its commit, or a hash of a folder's config and of evenly spaced pieces of its weights."""
     folder = Path(spec.path)
     if not folder.is_absolute():
         return f"{spec.path}@{spec.revision}"

@@ -13,7 +13,9 @@ from orchestrator.storage.location import Location
 from orchestrator.storage.run_folder import RunFolder, read_if_there
 from orchestrator.tasks.prepare import Prepared
 
-_MANIFEST, _TOKENIZER, _TRAINED_ROWS = "inputs.json", "tokenizer", "trained-rows.npy"
+_MANIFEST = "inputs.json"
+_TOKENIZER = "tokenizer"
+_TRAINED_ROWS = "trained-rows.npy"
 
 
 class KeptSet(BaseModel):
@@ -32,17 +34,19 @@ class Manifest(Stored):
 
 
 class Inputs:
-    """A run that the first release finished has none."""
+    """It reads and writes the folder. A run that the first release finished has none, and so no `manifest`."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._place, self._path = folder.inputs, joined(folder.location.root, folder.inputs.name)
+        self._place = folder.inputs
+        self._path = joined(folder.location.root, folder.inputs.name)
         self.manifest = read_if_there(Manifest, self._place / _MANIFEST)
         self.tokenizer = self._place / _TOKENIZER
 
     def keep(self, prepared: Prepared) -> None:
         from orchestrator.models.saving import staged_into
 
-        data, evals = prepared.data, {}
+        data = prepared.data
+        evals = {}
         sources: dict[str, str] = {}
         for name, encoded in data.evals.items():
             shards = [f"eval-{encoded.digest[:16]}-{number:05d}.arrow" for number in range(len(encoded.shards))]
@@ -57,7 +61,8 @@ class Inputs:
         for shard, source in sources.items():
             (self._place / shard).copy_from(Location(source))
         hashes = np.unique(origins_in([prepared.mixture.train], prepared.cache)["hash"])
-        np.save(content := io.BytesIO(), hashes)
+        content = io.BytesIO()
+        np.save(content, hashes)
         (self._place / _TRAINED_ROWS).write(content.getvalue())
         manifest.write(self._place / _MANIFEST)
         self.manifest = manifest
@@ -69,6 +74,6 @@ class Inputs:
         return EncodedSet(tuple(joined(self._path, shard) for shard in kept.shards), kept.digest)
 
     def trained_rows(self) -> np.ndarray:
-        """The hash of each training row's text, in the form that `overlap` takes."""
+        """Gives the hash of each training row's text, in the form that `overlap` takes."""
         hashes = np.load(io.BytesIO((self._place / _TRAINED_ROWS).read()), allow_pickle=False)
         return hashes.view([("hash", hashes.dtype)])

@@ -12,8 +12,10 @@ from orchestrator.cluster.launcher import Supply
 
 @dataclass
 class Autoscaler:
-    """A placement group for each worker. These end with the process, while Ray's `request_resources` would keep the
-    machines of a killed run up for good."""
+    """It asks with one placement group for each worker.
+
+    Those end with the process, while Ray's `request_resources` would keep the machines of a killed run up for good.
+    """
 
     slot: dict[str, float]
     _groups: list[Any] = field(default_factory=list)
@@ -29,8 +31,9 @@ class Autoscaler:
         state = _autoscaler_state()
         refused = " ".join(request.details for request in state.infeasible_gang_resource_requests)
         failures = sorted(state.failed_instance_requests, key=lambda request: request.failed_ts)
+        requested = sum(request.count for request in state.pending_instance_requests)
         return Supply(
-            starting=len(state.pending_instances) + sum(it.count for it in state.pending_instance_requests),
+            starting=len(state.pending_instances) + requested,
             never=sum(group.id.hex() in refused for group in self._groups),
             failure=" ".join(failures[-1].reason.split())[:300] if failures else None,
         )

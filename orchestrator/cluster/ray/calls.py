@@ -32,16 +32,15 @@ def on_node(node_id: str) -> dict[str, Any]:
 
 
 def start_on(node_id: str, function: Callable[..., Any], *arguments: Any, gpus: int = 0) -> ray.ObjectRef:
-    # A process that has seen one GPU is no use to a worker that must see them all.
-    return (
-        (ray.remote(max_calls=1) if gpus else ray.remote)(function)
-        .options(**on_node(node_id), num_gpus=gpus, max_retries=0)
-        .remote(*arguments)
-    )
+    if gpus:
+        task = ray.remote(max_calls=1)(function)  # a process that has seen one GPU cannot later be shown them all
+    else:
+        task = ray.remote(function)
+    return task.options(**on_node(node_id), num_gpus=gpus, max_retries=0).remote(*arguments)
 
 
 def answers(calls: dict[str, ray.ObjectRef], timeout: float | None = None) -> dict[str, Any]:
-    """The results, without those of nodes that died or stayed silent."""
+    """Waits for the calls, and gives their results without those of nodes that died or stayed silent."""
     ready, silent = ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout)
     for call in silent:
         ray.cancel(call)
@@ -51,7 +50,9 @@ def answers(calls: dict[str, ray.ObjectRef], timeout: float | None = None) -> di
             if call in ready:
                 results[node_id] = ray.get(call)
         except ray.exceptions.RayTaskError as error:
-            raise error.cause if isinstance(error.cause, OrchestratorError | OSError) else error from None
+            if isinstance(error.cause, OrchestratorError | OSError):
+                raise error.cause from None
+            raise
         except ray.exceptions.RayError:
             continue
     return results
@@ -64,12 +65,13 @@ def unpack_working_directory(nodes: set[str]) -> set[str]:
     """
     if not ray.get_runtime_context().runtime_env.get("working_dir"):
         return nodes
-    here, nothing = Path.cwd(), ray.remote(max_calls=1)(lambda: None)
+    here = Path.cwd()
+    nothing = ray.remote(max_calls=1)(lambda: None)
     answered = answers({node: nothing.options(**on_node(node)).remote() for node in nodes}, _SECONDS_TO_SET_UP)
     os.chdir(here)
     return set(answered)
 
 
-def result_of(call: Any, seconds: float) -> Any:
+def result_of(call: ray.ObjectRef, seconds: float) -> Any:
     """Waits for a call that `start_on` began. It raises what the call raised."""
     return ray.get(call, timeout=seconds)

@@ -32,7 +32,9 @@ def connected(
         if address not in (None, "auto", ray.get_runtime_context().gcs_address):
             raise JobError(f"this process is connected to another Ray than {address}. Call ray.shutdown() first.")
         yield None
-    elif address := address or _cluster_of_this_node():
+        return
+    address = address or _cluster_of_this_node()
+    if address:
         with _joined(address, variables or {}):
             yield None
     else:
@@ -46,11 +48,13 @@ def is_in_a_cluster() -> bool:
 
 def _cluster_of_this_node() -> str | None:
     """Ray sets the variable for a submitted job; `ray start` leaves the file."""
-    if address := os.environ.get("RAY_ADDRESS"):
-        return address
+    if os.environ.get("RAY_ADDRESS"):
+        return os.environ["RAY_ADDRESS"]
     record = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
     with suppress(OSError):
-        return address if _answers(address := record.read_text().strip()) else None
+        address = record.read_text().strip()
+        if _answers(address):
+            return address
     return None
 
 
@@ -85,9 +89,8 @@ def _joined(address: str, variables: dict[str, str]) -> Iterator[None]:
 def _private(dashboard: bool) -> Iterator[Path]:
     with ExitStack() as stack:
         # Ray's sockets go below it, and their paths are limited to 107 bytes.
-        parent = next(
-            path for path in (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir(), "/tmp") if path and len(path) < 24
-        )
+        parents = (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir(), "/tmp")
+        parent = next(path for path in parents if path and len(path) < 24)
         scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=parent))
         with _children_deaf_to_sigterm():
             stack.enter_context(janitor(str(scratch)))

@@ -22,7 +22,8 @@ _MOST_TASKS_AT_ONCE = 256  # bounds the driver's memory; it could not read fast 
 
 def in_ray_tasks(encode: ChunkEncoder, chunks: Iterator[list[Row]], emit: Listener) -> Iterator[EncodedChunk]:
     first = list(islice(chunks, FEWEST_CHUNKS))
-    is_large, chunks = len(first) == FEWEST_CHUNKS, chain(iter(first), chunks)
+    is_large = len(first) == FEWEST_CHUNKS
+    chunks = chain(iter(first), chunks)
     del first
     cpus = _usable_cpus() if is_large else 0
     if is_large and not cpus:
@@ -43,8 +44,9 @@ def in_ray_tasks(encode: ChunkEncoder, chunks: Iterator[list[Row]], emit: Listen
 
 
 def _usable_cpus() -> int:
-    """All of the cluster's, once one is free. Those of the previous source's tasks count as taken for a moment."""
-    cpus, deadline = int(ray.cluster_resources().get("CPU", 0)), time.monotonic() + _SECONDS_TO_WAIT_FOR_A_CPU
+    """Counts all the cluster's CPUs, once one is free. The previous source's tasks hold theirs a moment longer."""
+    cpus = int(ray.cluster_resources().get("CPU", 0))
+    deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_A_CPU
     while cpus and ray.available_resources().get("CPU", 0) < 1:
         if time.monotonic() > deadline:
             return 0

@@ -33,9 +33,10 @@ class Inspection:
     """What all nodes must share, by its key in the job."""
 
     def passed_by(self, nodes: set[str]) -> set[str]:
-        """Those that answered. One that is unfit is an error."""
+        """Gives the nodes that answered. One that is unfit is an error."""
         own = nodes & {ray.get_runtime_context().get_node_id()}
-        if not (others := nodes - own):
+        others = nodes - own
+        if not others:
             return own
         others = self._with_same_software(unpack_working_directory(others))
         with _markers(self.folders) as markers:
@@ -49,7 +50,8 @@ class Inspection:
         found = answers({node: start_on(node, software.versions, libraries) for node in nodes}, ANSWER_SECONDS)
         here = software.versions(libraries)
         for node, there in found.items():
-            if problem := difference(here, there, added):
+            problem = difference(here, there, added)
+            if problem:
                 raise JobError(f"the node {address_of(node)} {problem}")
         return set(found)
 
@@ -60,7 +62,7 @@ def difference(here: dict[str, str | None], there: dict[str, str | None], added:
         return f"{state} orchestrator. Install this one on every node, or send it along with 'orchestrator submit'."
     for name in software.LIBRARIES:
         if there[name] != here[name]:
-            has, usual = (f"{name} {it[name]}" if it[name] else f"no {name}" for it in (there, here))
+            has, usual = _described(name, there[name]), _described(name, here[name])
             return f"has {has}, and this one has {usual}. Install the same on every node, with constraints.txt."
     for requirement in added:
         if not is_met(requirement, there[requirement.name]):
@@ -68,9 +70,13 @@ def difference(here: dict[str, str | None], there: dict[str, str | None], added:
     return None
 
 
+def _described(library: str, version: str | None) -> str:
+    return f"{library} {version}" if version else f"no {library}"
+
+
 @contextmanager
 def _markers(folders: dict[str, str]) -> Iterator[dict[str, Location]]:
-    """A new hidden folder in each, which a node can see only if the storage is shared."""
+    """Makes a hidden folder in each, which a node can see only if the storage is shared."""
     markers = {key: Location(path) / f".shared-{uuid.uuid4().hex}" for key, path in folders.items()}
     try:
         for marker in markers.values():
@@ -83,15 +89,17 @@ def _markers(folders: dict[str, str]) -> Iterator[dict[str, Location]]:
 
 
 def _check_on_node(model: ModelSpec, variables: Sequence[str], markers: dict[str, Location], node: str) -> None:
-    if missing := [name for name in variables if name not in os.environ]:
-        raise JobError(f"the node {node} lacks {missing[0]} of resources.env. Add it to your ray.init's runtime_env.")
+    for name in variables:
+        if name not in os.environ:
+            raise JobError(f"the node {node} lacks {name} of resources.env. Add it to your ray.init's runtime_env.")
     for key, marker in markers.items():
         _check_shared(key, marker, node)
     _check_model(model, node)
 
 
 def _check_shared(key: str, marker: Location, node: str) -> None:
-    folder, deadline = Location(marker.root), time.monotonic() + _SECONDS_TO_APPEAR
+    folder = Location(marker.root)
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
     try:
         while not (marker / "driver").exists():
             if time.monotonic() > deadline:
@@ -113,7 +121,8 @@ def _check_model(model: ModelSpec, node: str) -> None:
             raise JobError(f"{key}: the node {node} does not see {path}. Put it on storage that all nodes share.")
     if Path(model.path).is_absolute():
         return
-    if error := _why_hub_is_out_of_reach(model):
+    error = _why_hub_is_out_of_reach(model)
+    if error:
         raise JobError(
             f"model.path: the node {node} cannot get {model.path} from the Hugging Face hub ({type(error).__name__}). "
             "Check its network; for a gated or private model, add HF_TOKEN to resources.env."

@@ -25,7 +25,8 @@ def janitor(scratch: str) -> Iterator[None]:
 
 def _clean_up_after_parent(scratch: str) -> None:
     itself = psutil.Process()
-    driver, of_ray = psutil.Process(itself.ppid()), set()
+    driver = psutil.Process(itself.ppid())
+    of_ray = set()
     while not select.select([sys.stdin], [], [], next(_SECONDS_BETWEEN_LOOKS))[0]:
         with suppress(psutil.Error):
             for child in driver.children():

@@ -12,7 +12,9 @@ from ray.job_submission import JobSubmissionClient
 from orchestrator.cluster.environment import environment
 from orchestrator.spec.errors import JobError
 
-_SECONDS_TO_CONNECT, _SECONDS_FOR_A_GREETING, _SECONDS_FOR_AN_ANSWER = 5, 15, 120
+_SECONDS_TO_CONNECT = 5
+_SECONDS_FOR_A_GREETING = 15
+_SECONDS_FOR_AN_ANSWER = 120
 
 
 class UnreachableError(JobError):
@@ -22,15 +24,16 @@ class UnreachableError(JobError):
 class _Client(JobSubmissionClient):
     def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
         """Ray's own requests wait for ever."""
-        patience = _SECONDS_FOR_A_GREETING if endpoint == "/api/version" else _SECONDS_FOR_AN_ANSWER
-        connecting = patience if method == "PUT" else _SECONDS_TO_CONNECT  # it is also the limit for sending a block
-        return super()._do_request(method, endpoint, timeout=(connecting, patience), **options)
+        reading = _SECONDS_FOR_A_GREETING if endpoint == "/api/version" else _SECONDS_FOR_AN_ANSWER
+        connecting = reading if method == "PUT" else _SECONDS_TO_CONNECT  # it is also the limit for sending a block
+        return super()._do_request(method, endpoint, timeout=(connecting, reading), **options)
 
 
 @contextmanager
 def jobs_api(address: str) -> Iterator[JobSubmissionClient]:
     logger = logging.getLogger("ray.dashboard.modules.dashboard_sdk")
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         with _explained(address):
             with environment(RAY_API_SERVER_ADDRESS=address):  # else Ray prefers RAY_ADDRESS to its argument

@@ -73,60 +73,70 @@ def on_ray(
 
 class RayLauncher:
     def __init__(self, private_scratch: Path | None, nodes: TrainingNodes) -> None:
-        self._scratch, self._nodes, self._demand = private_scratch, nodes, Autoscaler(nodes.slot)
-        self.uses_gpus, self.can_grow = nodes.use_gpus, private_scratch is None
-        self.room = Capacity(self._nodes, is_private=private_scratch is not None)
+        self.uses_gpus = nodes.use_gpus
+        self.can_grow = private_scratch is None
+        self.capacity = Capacity(nodes, is_private=private_scratch is not None)
+        self._scratch = private_scratch
+        self._nodes = nodes
+        self._autoscaler = Autoscaler(nodes.slot)
         self._own_node = ray.get_runtime_context().get_node_id()
         self._staged: set[str] = set()
         self._workers_of_each: int | None = None
         self._nodes_in_use: set[str] = set()
-        self._is_warned, self._looked_at = False, 0.0
+        self._is_warned = False
+        self._looked_at = 0.0
 
     def probe(self) -> list[Node]:
         nodes = self._nodes.probe()
         if not (self._workers_of_each and self._nodes.use_gpus):
             return nodes
-        shares = ((node, min(node.slots, self._workers_of_each) / node.slots) for node in nodes)
-        return [it.model_copy(update={"host_memory_bytes": int(it.host_memory_bytes * share)}) for it, share in shares]
+        return [_share_of(node, self._workers_of_each) for node in nodes]
 
     def shared_by_runs_of(self, workers: int) -> "RayLauncher":
-        """For runs side by side, each of which may count on its GPUs' share of a node's RAM."""
+        """Gives a launcher for runs side by side, each of which may count on its GPUs' share of a node's RAM."""
         shared = copy.deepcopy(self)
         shared._workers_of_each = workers
         return shared
 
-    def capacity(self, wanted: int) -> int:
-        return self.room.capacity(wanted)
+    def most_workers(self, wanted: int) -> int:
+        return self.capacity.most_workers(wanted)
 
     def gpu_types(self) -> list[str]:
         return live_types()
 
     def ask_for(self, workers: int) -> None:
-        self._demand.ask_for(workers * self.can_grow)
+        if self.can_grow:
+            self._autoscaler.ask_for(workers)
 
     def supply(self) -> Supply:
-        return self._demand.supply()
+        return self._autoscaler.supply()
 
     def is_losing_machines(self) -> bool:
-        """Whether Ray drains a node of the latest attempt's workers, as it does on a spot machine's warning."""
+        """Tells whether Ray drains a node of the latest attempt's workers, as it does on a spot machine's warning."""
         if self.can_grow and not self._is_warned and time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
-            self._looked_at, self._is_warned = time.monotonic(), bool(self._nodes_in_use & draining_nodes())
+            self._looked_at = time.monotonic()
+            self._is_warned = bool(self._nodes_in_use & draining_nodes())
         return self._is_warned
 
     def chunk_map(self, emit: Listener) -> ChunkMap:
         return partial(in_ray_tasks, emit=emit)
 
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
-        """Spread over the nodes; the files of a node that was lost meanwhile are read here."""
+        """Spreads the files over the nodes. Those of a node that is lost meanwhile are read here."""
         nodes = list(self._nodes.known) or [self._own_node]
         shares = {node: files[number :: len(nodes)] for number, node in enumerate(nodes[: len(files)])}
-        calls = {node: start_on(node, check_here, folder, it) for node, it in shares.items() if node != self._own_node}
+        others = shares.keys() - {self._own_node}
+        calls = {node: start_on(node, check_here, folder, shares[node]) for node in others}
         found = {self._own_node: check_here(folder, shares.get(self._own_node, []))} | answers(calls)
         for node, share in shares.items():
-            yield from found[node] if node in found else check_here(folder, share)
+            if node in found:
+                yield from found[node]
+            else:
+                yield from check_here(folder, share)
 
     def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], Order]) -> Failure | None:
-        self._nodes_in_use, self._is_warned = set(), False
+        self._nodes_in_use = set()
+        self._is_warned = False
         self.stage(assignment, emit)
         self.ask_for(0)  # the workers need the slots that were held for them
         emit(Phase(title="Starting the workers"))
@@ -149,7 +159,8 @@ class RayLauncher:
             ray.kill(mailbox)  # workers that are still alive end themselves
             self.ask_for(0)
             scratch.cleanup()
-        if (error := fitting.exception()) is None:
+        error = fitting.exception()
+        if error is None:
             return None
         emit(LibraryLog(text=str(error)))
         failure = root_cause([*reported, *_seen_by_ray(error)])
@@ -159,7 +170,8 @@ class RayLauncher:
         return failure
 
     def stage(self, assignment: Assignment, emit: Listener) -> None:
-        if not (new := self._nodes.known.keys() - self._staged):
+        new = self._nodes.known.keys() - self._staged
+        if not new:
             return
         emit(Phase(title="Fetching the model"))
         with holding_machines(self, assignment.plan.workers):
@@ -172,7 +184,10 @@ class RayLauncher:
         self, mailbox: Any, fitting: Future[object], emit: Listener, should_stop: Callable[[], Order]
     ) -> tuple[list[Failure], float]:
         """Passes events on until training ends. Gives the workers' failures, and the seconds since they progressed."""
-        failures, heard_at, collected, done = [], time.monotonic(), 0, False
+        failures = []
+        heard_at = time.monotonic()
+        collected = 0
+        done = False
 
         def collect() -> list[Event]:
             return ray.get(mailbox.collect.remote(should_stop(), collected))
@@ -186,19 +201,20 @@ class RayLauncher:
                 elif isinstance(event, Placed):
                     self._nodes_in_use.add(event.node)
                 else:
-                    heard_at = heard_at if isinstance(event, LibraryLog) else time.monotonic()
+                    if not isinstance(event, LibraryLog):
+                        heard_at = time.monotonic()
                     emit(event)
         return failures, time.monotonic() - heard_at
 
     def _trainer(self, assignment: Assignment, mailbox: Any, scratch: str) -> TorchTrainer:
         name = uuid.uuid4().hex  # Train resumes a name that it has seen
-        cpus = self.room.cpus_for_each(assignment.plan.workers)
-        meeting_file = self._scratch and self._scratch / name
+        cpus = self.capacity.cpus_for_each(assignment.plan.workers)
+        rendezvous_file = self._scratch and self._scratch / name
         timeout = int(parse_seconds(assignment.job.resources.collective_timeout))
-        worker = Worker(assignment, mailbox, max(1, int(cpus)), meeting_file)
+        worker = Worker(assignment, mailbox, max(1, int(cpus)), rendezvous_file)
         return TorchTrainer(
             lambda: worker.run(),
-            torch_config=FileRendezvous() if meeting_file else TcpRendezvous(timeout_s=timeout),
+            torch_config=FileRendezvous() if rendezvous_file else TcpRendezvous(timeout_s=timeout),
             scaling_config=ScalingConfig(
                 num_workers=assignment.plan.workers,
                 use_gpu=self._nodes.use_gpus,
@@ -211,6 +227,12 @@ class RayLauncher:
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
             ),
         )
+
+
+def _share_of(node: Node, workers: int) -> Node:
+    """Gives the node with only as much of its RAM as goes with so many of its GPUs."""
+    share = min(node.slots, workers) / node.slots
+    return node.model_copy(update={"host_memory_bytes": int(node.host_memory_bytes * share)})
 
 
 def _in_background(function: Callable[[], object]) -> Future[object]:
@@ -228,7 +250,7 @@ def _in_background(function: Callable[[], object]) -> Future[object]:
 
 
 def _seen_by_ray(error: BaseException) -> Iterable[Failure]:
-    """What workers could not report themselves."""
+    """Yields the failures that workers could not report themselves."""
     if isinstance(error, PermissionError):
         yield Failure.of(error, rank=0)
     if not isinstance(error, WorkerGroupError):

@@ -40,7 +40,8 @@ class Mailbox:
     def collect(self, order: Order, collected_before: int) -> list[Event]:
         """Keeps the events that it gives, until the next call shows that they arrived."""
         del self._events[: collected_before - self._collected]
-        self._collected, self._order = collected_before, order
+        self._collected = collected_before
+        self._order = order
         return list(self._events)
 
 
@@ -57,7 +58,9 @@ class EventSender:
     """A worker's thread that takes its events, and all that it prints, to the mailbox."""
 
     def __init__(self, post: Callable[[int, int, list[Event]], Order], rank: int) -> None:
-        self._post, self._rank, self._posted = post, rank, 0
+        self._post = post
+        self._rank = rank
+        self._posted = 0
         self._outbox: SimpleQueue[Event] = SimpleQueue()
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self._printed_bytes = 0
@@ -93,7 +96,8 @@ class EventSender:
 
     def _deliver(self) -> None:
         events = [self._outbox.get() for _ in range(self._outbox.qsize())]
-        if printed := os.pread(self._printed.fileno(), 2**18, self._printed_bytes):
+        printed = os.pread(self._printed.fileno(), 2**18, self._printed_bytes)
+        if printed:
             self._printed_bytes += len(printed)
             lines = printed.decode(errors="replace").splitlines()
             events.append(LibraryLog(text="\n".join(f"[worker {self._rank}] {line}" for line in lines)))

@@ -23,17 +23,15 @@ class Offer(NamedTuple):
 
 
 def offers() -> dict[str, Offer]:
-    """What each live node says it has, by node id. One that is about to go offers nothing."""
-    going = draining_nodes()
-    resources = {it["NodeID"]: it["Resources"] for it in ray.nodes() if it["Alive"] and it["NodeID"] not in going}
-    return {
-        id_: Offer(
-            int(has.get("CPU", 0)),
-            int(has.get("GPU", 0)),
-            frozenset(name.removeprefix(_TYPE) for name in has if name.startswith(_TYPE)),
-        )
-        for id_, has in resources.items()
-    }
+    """Gives what each live node says it has, by node id. One that is about to go offers nothing."""
+    draining = draining_nodes()
+    live = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
+    return {node["NodeID"]: _offer_of(node["Resources"]) for node in live}
+
+
+def _offer_of(resources: dict[str, float]) -> Offer:
+    types = frozenset(name.removeprefix(_TYPE) for name in resources if name.startswith(_TYPE))
+    return Offer(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), types)
 
 
 def live_types() -> list[str]:
@@ -42,15 +40,22 @@ def live_types() -> list[str]:
 
 def _as_ray_spells(accelerator: str) -> str:
     usual = (value for name, value in vars(accelerators).items() if name.isupper() and isinstance(value, str))
-    return next((it for it in ("CPU", *live_types(), *usual) if it.casefold() == accelerator.casefold()), accelerator)
+    for name in ("CPU", *live_types(), *usual):
+        if name.casefold() == accelerator.casefold():
+            return name
+    return accelerator
 
 
 class TrainingNodes:
-    """Those with the accelerator. By default those with GPUs if there are any at first, else those with CPUs."""
+    """They have the accelerator. By default that is any GPU if the cluster has one at first, and else the CPU."""
 
     def __init__(self, accelerator: str | None = None, inspection: Inspection | None = None) -> None:
-        self._accelerator, self._inspection = accelerator and _as_ray_spells(accelerator), inspection
-        self.use_gpus = self._accelerator != "CPU" if accelerator else any(it.gpus for it in offers().values())
+        self._accelerator = accelerator and _as_ray_spells(accelerator)
+        self._inspection = inspection
+        if accelerator:
+            self.use_gpus = self._accelerator != "CPU"
+        else:
+            self.use_gpus = any(offer.gpus for offer in offers().values())
         self.known: dict[str, Node] = {}
 
     @property
@@ -58,7 +63,9 @@ class TrainingNodes:
         """What a worker takes at least, in Ray's terms."""
         if not self.use_gpus:
             return {"CPU": 1}
-        return {"GPU": 1} | ({_TYPE + self._accelerator: _TRACE} if self._accelerator else {})
+        if self._accelerator:
+            return {"GPU": 1, _TYPE + self._accelerator: _TRACE}
+        return {"GPU": 1}
 
     def slots(self) -> int:
         return sum(offer.gpus or offer.cpus for offer in self._usable().values())
@@ -67,10 +74,12 @@ class TrainingNodes:
         """Asks known nodes for a sign of life too: Ray takes a while to notice that a machine is gone."""
         usable = self._usable()
         new = usable.keys() - self.known.keys()
-        new = self._inspection.passed_by(new) if self._inspection else new
+        if self._inspection:
+            new = self._inspection.passed_by(new)
         calls = {id_: start_on(id_, lambda: None) for id_ in usable.keys() & self.known.keys()}
         available = available_resources_per_node() if new else {}
-        for id_, (cpus, gpus, _) in ((id_, usable[id_]) for id_ in new):
+        for id_ in new:
+            cpus, gpus, _ = usable[id_]
             # The task sees only the GPUs that it is given. Those of other jobs would look full.
             free = int(available.get(id_, {}).get("GPU", 0))
             calls[id_] = start_on(id_, describe_node, cpus, gpus, gpus=min(max(1, free), gpus))
@@ -80,11 +89,13 @@ class TrainingNodes:
     def _usable(self) -> dict[str, Offer]:
         if not self.use_gpus:
             return {id_: offer._replace(gpus=0) for id_, offer in offers().items() if offer.cpus}
-        return {id_: it for id_, it in offers().items() if it.gpus and self._accelerator in (None, *it.types)}
+        with_gpus = {id_: offer for id_, offer in offers().items() if offer.gpus}
+        return {id_: offer for id_, offer in with_gpus.items() if self._accelerator in (None, *offer.types)}
 
 
 def cluster_hardware(accelerator: str | None) -> Hardware:
-    if not (nodes := TrainingNodes(accelerator).probe()):
+    nodes = TrainingNodes(accelerator).probe()
+    if not nodes:
         raise DoesNotFitError(
             f"no node of the cluster has a free {accelerator or 'GPU or CPU'}. Start one, or describe the machines "
             "with --gpu in place of --address."

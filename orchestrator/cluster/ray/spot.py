@@ -79,7 +79,8 @@ def main() -> None:
     parser.add_argument("--node-id", help="Ray's id of this node, if the machine has several")
     parser.add_argument("--metadata", default=_METADATA, help="the address of the cloud's metadata service")
     arguments = parser.parse_args()
-    cloud, node = CLOUDS[arguments.cloud], arguments.node_id or _this_node(arguments.address)
+    cloud = CLOUDS[arguments.cloud]
+    node = arguments.node_id or _this_node(arguments.address)
     print(f"Watching for a warning to the node {node}.", flush=True)
     wait_for_warning(cloud, arguments.metadata)
     deadline_ms = int((time.time() + cloud.seconds_of_warning) * 1000)

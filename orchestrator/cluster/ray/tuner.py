@@ -28,7 +28,7 @@ _SETTINGS = {
 
 
 class Scored(Event):
-    """What a scheduler decides on. Lower is better."""
+    """A scheduler decides on these. A lower value is better."""
 
     percent_done: float
     value: float
@@ -41,7 +41,7 @@ class Ended(Event):
 
 
 class Runner(Protocol):
-    """Lives in a trial's actor, and serves one trial after another."""
+    """It lives in a trial's actor, and serves one trial after another."""
 
     def begin(self, proposal: Any, emit: Listener) -> None:
         """Ends the trial before, and starts this one in the background."""
@@ -51,10 +51,10 @@ class Runner(Protocol):
 
 
 class Search(Protocol):
-    """Lives in the driver."""
+    """It lives in the driver, proposes trials and hears their events."""
 
     def propose(self) -> Any | None:
-        """With none under way, None ends the search."""
+        """Gives the next trial. If none is under way, None ends the search."""
 
     def hear(self, proposal: Any, event: Event) -> None: ...
 
@@ -89,7 +89,7 @@ def search_with_tune(
             storage_path=scratch,
             verbose=0,
             stop=_Stopper(should_stop),
-            callbacks=[_Hearing(searcher)],
+            callbacks=[_EventRelay(searcher)],
         )
         try:
             tune.Tuner(trainable, tune_config=settings, run_config=run).fit()
@@ -139,13 +139,15 @@ class _Unpickled:
 class _Searcher(_Unpickled, Searcher):
     def __init__(self, search: Search, side_by_side: int) -> None:
         super().__init__()
-        self.search, self._side_by_side = search, side_by_side
+        self.search = search
+        self._side_by_side = side_by_side
         self.under_way: dict[str, Any] = {}
 
     def suggest(self, trial_id: str) -> Any:
         if len(self.under_way) >= self._side_by_side:
             return None
-        if (proposal := self.search.propose()) is None:
+        proposal = self.search.propose()
+        if proposal is None:
             return None if self.under_way else Searcher.FINISHED
         self.under_way[trial_id] = proposal
         return {"proposal": proposal}
@@ -158,7 +160,7 @@ class _Searcher(_Unpickled, Searcher):
         """A search keeps its own record."""
 
 
-class _Hearing(_Unpickled, tune.Callback):
+class _EventRelay(_Unpickled, tune.Callback):
     def __init__(self, searcher: _Searcher) -> None:
         self._searcher = searcher
 

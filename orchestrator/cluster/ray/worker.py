@@ -52,7 +52,7 @@ class Worker:
     assignment: Assignment
     mailbox: Any
     threads: int
-    meeting_file: Path | None
+    rendezvous_file: Path | None
 
     def run(self) -> None:
         context = ray.train.get_context()
@@ -76,9 +76,9 @@ class Worker:
         torch.set_num_threads(self.threads)  # Ray sets 1 for a GPU worker, which would throttle offloaded Adam
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if self.meeting_file:
+        if self.rendezvous_file:
             timeout = parse_seconds(assignment.job.resources.collective_timeout)
-            join_on_this_node(self.meeting_file, device, rank, size, timeout)
+            join_on_this_node(self.rendezvous_file, device, rank, size, timeout)
         assignment = assignment.on_this_node()
         if assignment.trial:
             measure_plans(assignment, device, sender.emit, lambda: sender.order)
@@ -89,4 +89,6 @@ class Worker:
 def _device() -> torch.device:
     device = ray.train.torch.get_device()
     # Train numbers a node's GPUs by CUDA's variable. Under ROCm, Ray shows each worker only its own.
-    return torch.device("cuda", 0) if device.type == "cuda" and torch.version.hip else device
+    if device.type == "cuda" and torch.version.hip:
+        return torch.device("cuda", 0)
+    return device

@@ -1,6 +1,7 @@
 """The exercises on this machine, in a process apart, as a broken library may crash or hang."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -16,22 +17,26 @@ SECONDS_FOR_EACH = 180
 
 def examine(begin: Callable[[str], None] = lambda _: None) -> list[Finding]:
     findings: list[Finding] = []
-    while left := list(EXERCISES)[len(findings) :]:
-        command, root = [sys.executable, "-m", __name__, *left], Path(__file__).parents[3]
+    root = Path(__file__).parents[3]
+    while len(findings) < len(EXERCISES):
+        left = list(EXERCISES)[len(findings) :]
+        command = [sys.executable, "-m", __name__, *left]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd=root) as process:
             for subject in left:
                 begin(subject)
                 line = _next_line(process)
-                findings.append(Finding.model_validate_json(line) if line else _silent(subject, process.wait()))
                 if not line:
+                    findings.append(_silent(subject, process.wait()))
                     break
+                findings.append(Finding.model_validate_json(line))
             process.kill()
     return findings
 
 
 def _next_line(process: subprocess.Popen) -> bytes:
     assert process.stdout
-    (alarm := threading.Timer(SECONDS_FOR_EACH, process.terminate)).start()
+    alarm = threading.Timer(SECONDS_FOR_EACH, process.terminate)
+    alarm.start()
     try:
         return process.stdout.readline()
     finally:
@@ -39,20 +44,24 @@ def _next_line(process: subprocess.Popen) -> bytes:
 
 
 def _silent(subject: str, status: int) -> Finding:
-    detail = f"it did not end within {SECONDS_FOR_EACH} s" if status == -15 else f"it crashed, with status {status}"
+    if status == -signal.SIGTERM:
+        detail = f"it did not end within {SECONDS_FOR_EACH} s"
+    else:
+        detail = f"it crashed, with status {status}"
     return Finding(subject=subject, state="broken", detail=detail, remedy=EXERCISES[subject].remedy or None)
 
 
 def _finding(subject: str) -> Finding:
     exercise = EXERCISES[subject]
+    remedy = exercise.remedy or None
     try:
         return Finding(subject=subject, state="ok", detail=exercise.run())
+    except AbsentError as error:
+        return Finding(subject=subject, state="absent", detail=str(error), remedy=remedy)
+    except FaultError as error:
+        return Finding(subject=subject, state="broken", detail=str(error), remedy=remedy)
     except Exception as error:  # whatever a library raises is the finding
-        detail = str(error) if isinstance(error, AbsentError | FaultError) else first_words(error)
-        is_absent = isinstance(error, AbsentError)
-        return Finding(
-            subject=subject, state="absent" if is_absent else "broken", detail=detail, remedy=exercise.remedy or None
-        )
+        return Finding(subject=subject, state="broken", detail=first_words(error), remedy=remedy)
 
 
 if __name__ == "__main__":

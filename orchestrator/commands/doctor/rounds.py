@@ -12,7 +12,8 @@ _SEE_THERE = "Run 'orchestrator doctor' on that node."
 
 def diagnose(address: str | None, emit: Listener) -> Diagnosis:
     if address is None and not _is_in_a_cluster():
-        return Diagnosis(nodes={socket.gethostname(): examine(lambda it: emit(Phase(title=f"Trying {it}")))})
+        findings = examine(lambda subject: emit(Phase(title=f"Trying {subject}")))
+        return Diagnosis(nodes={socket.gethostname(): findings})
     from orchestrator.cluster.ray.connect import connected
 
     with connected(address):
@@ -33,7 +34,8 @@ def _on_every_node(emit: Listener) -> Diagnosis:
     from orchestrator.cluster.ray.inspection import difference
     from orchestrator.cluster.ray.nodes import offers
 
-    nodes, here = list(offers()), software.versions(software.LIBRARIES)
+    nodes = list(offers())
+    here = software.versions(software.LIBRARIES)
     emit(Phase(title=f"Trying what is installed on {len(nodes)} node(s)"))
     found = answers({node: start_on(node, software.versions, software.LIBRARIES) for node in nodes}, ANSWER_SECONDS)
     # Asking for no GPU, the tasks see them all and wait for no job that holds them.
@@ -41,8 +43,11 @@ def _on_every_node(emit: Listener) -> Diagnosis:
     results: dict[str, list[Finding]] = {}
     for node in nodes:
         name = address_of(node)
-        findings = results[f"{name} ({node[:8]})" if name in results else name] = []
-        if node in found and (problem := difference(here, found[node], [])):
+        if name in results:
+            name = f"{name} ({node[:8]})"
+        findings = results[name] = []
+        problem = node in found and difference(here, found[node], [])
+        if problem:
             findings.append(Finding(subject="agreement", state="broken", detail=f"it {problem}"))
         try:
             if node in calls:

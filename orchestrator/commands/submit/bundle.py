@@ -34,10 +34,11 @@ _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
 class Bundle:
-    """Reads the first rows of what it takes, so that bad data is refused here."""
+    """It reads the first rows of what it takes, so that bad data is refused here."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._sections = job, job.model_dump(mode="json", exclude_unset=True)
+        self._job = job
+        self._sections = job.model_dump(mode="json", exclude_unset=True)
         self._contents: dict[str, Path | bytes] = {}
         self.size = 0
         self.left_behind: list[str] = []
@@ -51,12 +52,15 @@ class Bundle:
         return list(self._contents)
 
     def write(self, path: Path) -> None:
-        """As an archive, from which Ray leaves nothing out by .gitignore."""
+        """Writes an archive, from which Ray leaves nothing out by .gitignore."""
         files = [*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.html")]
         package = {str(file.relative_to(_PACKAGE.parent)): file for file in files}
         with ZipFile(path, "w", ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
             for name, content in {JOB_FILE: dump_job(self._sections).encode(), **package, **self._contents}.items():
-                archive.write(content, name) if isinstance(content, Path) else archive.writestr(name, content)
+                if isinstance(content, Path):
+                    archive.write(content, name)
+                else:
+                    archive.writestr(name, content)
 
     def _take_data(self) -> None:
         data, stored = self._job.data, self._sections["data"]
@@ -82,7 +86,8 @@ class Bundle:
         return self._take(path, list(_visible_files(Path(path))), key)
 
     def _take_rows(self, rows: Iterable[Any], role: str, number: int) -> str:
-        lines, name = bytearray(), f"rows-in-memory/{number}/{role}.jsonl"
+        name = f"rows-in-memory/{number}/{role}.jsonl"
+        lines = bytearray()
         for row in rows:
             line = json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
             self._grow(len(line), f"data.{role}")
@@ -92,7 +97,7 @@ class Bundle:
 
     def _take_model(self) -> None:
         model, adapter = self._job.model, self._job.adapter
-        code = ("*.py",) * model.trust_remote_code
+        code = ("*.py",) if model.trust_remote_code else ()
         if adapter and adapter.path and Path(adapter.path).is_absolute():
             files = [weight_file(adapter.path)] if Path(adapter.path).exists() else []
             if files and not is_t_few_file(adapter.path):
@@ -101,11 +106,14 @@ class Bundle:
         if model.tokenizer and Path(model.tokenizer).is_absolute():
             self._take_if_small("model", "tokenizer", _saved_files(Path(model.tokenizer), (*_TOKENIZER, *code)))
         if Path(model.path).is_absolute():
-            patterns = (*_TOKENIZER, *code, *_COMPANIONS, *_WEIGHTS * (model.init == "pretrained"))
+            patterns = (*_TOKENIZER, *code, *_COMPANIONS)
+            if model.init == "pretrained":
+                patterns += _WEIGHTS
             self._take_if_small("model", "path", _saved_files(Path(model.path), patterns))
 
     def _take_if_small(self, section: str, key: str, files: list[Path]) -> None:
-        path, size = self._sections[section][key], sum(file.stat().st_size for file in files)
+        path = self._sections[section][key]
+        size = sum(file.stat().st_size for file in files)
         if files and self.size + size <= MOST_BYTES:
             self._sections[section][key] = self._take(path, files, f"{section}.{key}")
         else:
@@ -115,7 +123,8 @@ class Bundle:
     def _take(self, path: str, files: list[Path], key: str) -> str:
         """Gives the path on the cluster. As the files keep their whole paths, a folder or glob finds the same ones."""
         for file in files:
-            if (name := f"{SENT_FOLDER}{file}") not in self._contents:
+            name = f"{SENT_FOLDER}{file}"
+            if name not in self._contents:
                 self._grow(file.stat().st_size, key)
                 self._contents[name] = file
         return f"./{SENT_FOLDER}{path}"
@@ -143,7 +152,7 @@ def _saved_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _record_of_run(saved: Path) -> list[Path]:
-    """The files by which the cluster knows what a job inherits from the run that saved this model."""
+    """Gives the files by which the cluster knows what a job inherits from the run that saved this model."""
     run = RunFolder(str(saved.parent))
     if saved != run.model.local_path or not run.identity_file.is_file():
         return []
@@ -152,5 +161,9 @@ def _record_of_run(saved: Path) -> list[Path]:
 
 def _visible_files(folder: Path) -> Iterator[Path]:
     for child in sorted(folder.iterdir()):
-        if not child.name.startswith("."):
-            yield from _visible_files(child) if child.is_dir() else [child]
+        if child.name.startswith("."):
+            continue
+        if child.is_dir():
+            yield from _visible_files(child)
+        else:
+            yield child

@@ -19,9 +19,13 @@ class JobLog(NamedTuple):
     def of(cls, printed: str) -> "JobLog":
         lines = with_users_paths(printed).split("\n")[:-1]
         for number in reversed(range(len(lines))):  # libraries may print more as the process ends
-            if result := _result(lines[number]):
-                text = "".join(f"{line}\n" for line in lines[:number])
-                return cls(text, result) if "path" in result else cls._failed(text, **result["error"])
+            result = _result(lines[number])
+            if not result:
+                continue
+            text = "".join(f"{line}\n" for line in lines[:number])
+            if "path" in result:
+                return cls(text, result)
+            return cls._failed(text, **result["error"])
         return cls("".join(f"{line}\n" for line in lines))
 
     @classmethod
@@ -31,7 +35,9 @@ class JobLog(NamedTuple):
 
 
 def _result(line: str) -> dict[str, Any] | None:
+    if not line.startswith(('{"path":', '{"error":{"kind":')):
+        return None
     try:
-        return json.loads(line) if line.startswith(('{"path":', '{"error":{"kind":')) else None
+        return json.loads(line)
     except ValueError:
         return None

@@ -24,7 +24,8 @@ _TIME_TO_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "3600"}
 
 
 def send(job: Job, address: str, from_run: str | None, tune_budget: str | None, emit: Listener) -> Submission:
-    address, variables = checked_address(address), values_of(job.resources.env)
+    address = checked_address(address)
+    variables = values_of(job.resources.env)
     command = _command(from_run, tune_budget)
     _check(job)
     bundle = Bundle(job)
@@ -34,16 +35,19 @@ def send(job: Job, address: str, from_run: str | None, tune_budget: str | None, 
         emit(Notice(message=f"The run folder, {job.output.path}, will be on the cluster's own storage."))
     with tempfile.TemporaryDirectory() as scratch, jobs_api(address) as client:
         emit(Phase(title=f"Sending the job with {len(bundle.names)} file(s) of yours"))
+        archive = Path(scratch, "job.zip")
         try:
-            bundle.write(archive := Path(scratch, "job.zip"))
+            bundle.write(archive)
         except OSError as error:
             raise DataError(f"cannot pack {error.filename or 'the job'}: {describe(error)}. Check access.") from None
         runtime_env: dict[str, Any] = {"working_dir": str(archive), "env_vars": _TIME_TO_STOP | variables}
         runtime_env["config"] = {"eager_install": False}  # a node gets the files when the run first asks it to
+        if job.resources.pip:
+            runtime_env["pip"] = job.resources.pip
         name = client.submit_job(
             entrypoint=command,
             submission_id=f"orchestrator-{uuid.uuid4().hex[:8]}",
-            runtime_env=runtime_env | ({"pip": job.resources.pip} if job.resources.pip else {}),
+            runtime_env=runtime_env,
             metadata={PATH_KEY: job.output.path, ENV_KEY: " ".join(variables)},
         )
     return Submission(name, address)
@@ -60,7 +64,8 @@ def _command(from_run: str | None, tune_budget: str | None) -> str:
 
 
 def _check(job: Job) -> None:
-    if reason := why_invalid(job, job.plan):
+    reason = why_invalid(job, job.plan)
+    if reason:
         raise JobError(reason)
     cache_path(job)
     if job.imports and job.resources.pip:  # they may need those packages, so they are only read here

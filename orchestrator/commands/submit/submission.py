@@ -13,8 +13,9 @@ from orchestrator.spec.secrets import Secrets
 
 Status = Literal["pending", "running", "stopped", "failed", "finished"]
 
-PATH_KEY, ENV_KEY = "orchestrator.path", "orchestrator.env"
-"""In the metadata of Ray's job."""
+# These are keys in the metadata of Ray's job.
+PATH_KEY = "orchestrator.path"
+ENV_KEY = "orchestrator.env"
 
 _STATUSES: dict[str, Status] = {"SUCCEEDED": "finished", "PENDING": "pending", "RUNNING": "running"}
 _LOG_BYTES_A_SECOND = 2**17  # Ray gives the log only as a whole
@@ -22,7 +23,8 @@ _SECONDS_WITHOUT_CONTACT = 120
 
 
 def checked_address(address: str) -> str:
-    refuse_credentials(url := address if "://" in address else f"http://{address}")
+    url = address if "://" in address else f"http://{address}"
+    refuse_credentials(url)
     if not url.startswith(("http://", "https://")):
         raise JobError(f"{address} is no address of a Jobs API. Give the dashboard's, as in http://127.0.0.1:8265.")
     return url.rstrip("/")
@@ -35,7 +37,7 @@ def jobs_api(address: str) -> AbstractContextManager[Any]:
 
 
 class Submission:
-    """Asks the cluster anew at each access.
+    """A submitted job. It asks the cluster anew at each access.
 
     Args:
         name: The id that `submit` gave, or the job's `output.path` for its latest submission.
@@ -46,10 +48,13 @@ class Submission:
         with jobs_api(self.address) as client:
             ours = [job for job in client.list_jobs() if PATH_KEY in (job.metadata or {})]
         ours.sort(key=lambda job: job.start_time or 0, reverse=True)
-        job = next((it for it in ours if name.rstrip("/") in (it.submission_id, it.metadata[PATH_KEY])), None)
-        if job is None:
-            latest = f" The latest are: {', '.join(it.submission_id for it in ours[:5])}." if ours else ""
-            raise JobError(f"no job '{name}' was sent to {self.address} by 'orchestrator submit'.{latest}")
+        named = [job for job in ours if name.rstrip("/") in (job.submission_id, job.metadata[PATH_KEY])]
+        if not named:
+            message = f"no job '{name}' was sent to {self.address} by 'orchestrator submit'."
+            if ours:
+                message += f" The latest are: {', '.join(job.submission_id for job in ours[:5])}."
+            raise JobError(message)
+        job = named[0]
         self.id: str = job.submission_id
         self.path: str = job.metadata[PATH_KEY]
         self._secrets = Secrets(job.metadata.get(ENV_KEY, "").split())
@@ -74,12 +79,14 @@ class Submission:
 
     def wait(self, *, quiet: bool = False) -> None:
         """Shows the log until the job ends. Unless it has finished, raises the job's own error."""
-        if error := self._follow(quiet).error:
+        error = self._follow(quiet).error
+        if error:
             raise error
 
     def stop(self) -> None:
         """Asks the run to stop after a checkpoint, and waits until it has."""
-        if (status := self.status) not in ("pending", "running"):
+        status = self.status
+        if status not in ("pending", "running"):
             raise JobError(f"{self.id} is not running; it is {status}.")
         with jobs_api(self.address) as client:
             client.stop_job(self.id)
@@ -88,7 +95,8 @@ class Submission:
     def _follow(self, quiet: bool) -> JobLog:
         from orchestrator.cluster.ray.jobs_api import UnreachableError
 
-        shown, heard_at = 0, time.monotonic()
+        shown = 0
+        heard_at = time.monotonic()
         while True:
             try:
                 status, log = self._look()
@@ -98,7 +106,8 @@ class Submission:
             else:
                 if not quiet:
                     print(printable_lines(log.text[shown:]), end="", file=sys.stderr, flush=True)
-                shown, heard_at = len(log.text), time.monotonic()
+                shown = len(log.text)
+                heard_at = time.monotonic()
                 if status not in ("pending", "running"):
                     return log
             time.sleep(1 + shown / _LOG_BYTES_A_SECOND)

@@ -24,11 +24,11 @@ SET_PREFIX = "eval.sets."
 
 @dataclass(frozen=True)
 class Jobs:
-    """Makes the job of each trial."""
+    """It makes the job of each trial."""
 
     base: Job
     working_directory: Path
-    """From which paths in the space are taken."""
+    """Relative paths in the space start here."""
 
     def at(self, point: Point, path: str) -> Job:
         with chdir(self.working_directory):
@@ -72,15 +72,19 @@ def checked_sweep_request(
             raise JobError(f"{name} is {value!r}. Give a whole number from {least} up.")
     if scheduler not in (None, "asha"):
         raise JobError(f"there is no scheduler '{scheduler}'. Give 'asha', or none to let every trial finish.")
-    metric = str(metric) if str(metric).startswith("eval.") else f"eval.{re.sub('^eval[_/]', '', str(metric))}"
+    metric = "eval." + re.sub("^eval[._/]", "", str(metric))
     require_surroundings(job)
-    space, folder, jobs = Space.of(given), SweepFolder(job.output.path), Jobs(job, Path.cwd())
-    search = search or ("grid" if trials is None and space.size < float("inf") else "random")
+    space = Space.of(given)
+    folder = SweepFolder(job.output.path)
+    jobs = Jobs(job, Path.cwd())
+    if not search:
+        search = "grid" if trials is None and space.size < float("inf") else "random"
     points = _points(space, search, trials, seed)
     checked = _checked_jobs(jobs, [*space.landmarks(), *points], asha=bool(scheduler))
     score = "loss" if metric.startswith(SET_PREFIX) else metric.removeprefix("eval.")
-    (_, higher), *_ = [goal_of(each, score, "metric") for each in checked]
-    if len({repr((it.resources.accelerator, it.resources.env, it.resources.pip)) for it in checked}) > 1:
+    goals = [goal_of(each, score, "metric") for each in checked]  # raises if a trial would have no such score
+    _, higher = goals[0]
+    if len({repr((each.resources.accelerator, each.resources.env, each.resources.pip)) for each in checked}) > 1:
         raise JobError("the space: all trials share resources.accelerator, env and pip. Set them in the job.")
     folder.refuse_if_foreign()
     count = trials or len(points)
@@ -104,17 +108,22 @@ def _points(space: Space, search: str, trials: int | None, seed: int) -> list[Po
         raise JobError("this search needs Optuna. Install it with: pip install 'finetune-orchestrator[optuna]'")
     if search == "optuna":
         return []
-    return space.draws(trials, seed) if search == "random" and trials else space.grid()
+    if search == "random" and trials:
+        return space.draws(trials, seed)
+    return space.grid()
 
 
 def _checked_jobs(jobs: Jobs, points: list[Point], asha: bool) -> list[Job]:
-    checked, read = [], set()
+    checked = []
+    read = set()
     for point in {repr(point): point for point in points}.values():
         try:
             job = with_inherited(jobs.at(point, jobs.base.output.path))
-            if reason := why_invalid(job, job.plan):
+            reason = why_invalid(job, job.plan)
+            if reason:
                 raise JobError(reason)
-            if (data := repr((job.task, job.data))) not in read:
+            data = repr((job.task, job.data))
+            if data not in read:
                 read.add(data)
                 preflight(job)
         except (JobError, DataError) as error:

@@ -16,9 +16,9 @@ from orchestrator.spec.keys import all_keys
 
 MOST_TRIALS = 10_000
 _DISTRIBUTIONS = (
-    *(f"{q}{log}{name}" for name in ("uniform", "randint") for log in ("", "log") for q in ("", "q")),
-    "randn",
-    "qrandn",
+    *("uniform", "quniform", "loguniform", "qloguniform"),
+    *("randint", "qrandint", "lograndint", "qlograndint"),
+    *("randn", "qrandn"),
 )
 _LISTS = ("choice", "grid_search")
 _DRAWS_FOR_A_NEW_POINT = 1000
@@ -33,7 +33,8 @@ class Space:
 
     @classmethod
     def of(cls, given: Any) -> "Space":
-        if not isinstance(given, Mapping) or not (axes := dict(_axes(given, prefix=""))):
+        axes = dict(_axes(given, prefix="")) if isinstance(given, Mapping) else {}
+        if not axes:
             raise JobError("the space names no key to search. Give one such as {train.learning_rate: [1e-4, 1e-3]}.")
         for key in axes:
             if key in ("output", "output.path"):
@@ -49,7 +50,7 @@ class Space:
         return {key: _landmarks(axis)[0] for key, axis in self.axes.items()}
 
     def landmarks(self) -> Iterator[Point]:
-        """Every listed value and every bound, each with the first values of the other keys."""
+        """Yields every listed value and every bound, each with the first values of the other keys."""
         first = self.first
         return (first | {key: value} for key, axis in self.axes.items() for value in _landmarks(axis))
 
@@ -57,8 +58,9 @@ class Space:
         return [dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values())]
 
     def draws(self, count: int, seed: int) -> list[Point]:
-        """No two alike, so fewer if the space has no more. A larger count begins with the same ones."""
-        random, misses = np.random.RandomState(seed), 0
+        """Draws different points, and fewer if the space has no more. A larger count begins with the same ones."""
+        random = np.random.RandomState(seed)
+        misses = 0
         points: dict[str, Point] = {}
         while len(points) < min(count, self.size) and misses < max(_DRAWS_FOR_A_NEW_POINT, 20 * len(points)):
             point = {key: _draw(axis, random) for key, axis in self.axes.items()}
@@ -88,7 +90,8 @@ def _axes(mapping: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 def _refuse_unknown_distribution(key: str, given: Mapping[Any, Any]) -> None:
     """Below a key that has no keys of its own, a mapping can be nothing else."""
-    keys, name = dict(all_keys(Job)), next(iter(given), "")
+    keys = dict(all_keys(Job))
+    name = next(iter(given), "")
     if key in keys and key != "model.config" and not any(other.startswith(f"{key}.") for other in keys):
         advice = did_you_mean(str(name), (*_DISTRIBUTIONS, *_LISTS))
         raise JobError(f"the space: {key} has no distribution '{name}'. {advice}")
@@ -99,7 +102,9 @@ def _axis(key: str, given: Any) -> Any:
         if len(given) > 1:
             raise JobError(f"the space: {key} has more than a distribution. Write it as {{loguniform: [1e-5, 1e-3]}}.")
         ((name, arguments),) = given.items()
-        return _axis(key, arguments) if name in _LISTS else _distribution(key, name, arguments)
+        if name in _LISTS:
+            return _axis(key, arguments)
+        return _distribution(key, name, arguments)
     if hasattr(given, "categories") and hasattr(given, "sample"):
         return _axis(key, given.categories)
     if hasattr(given, "get_sampler"):
@@ -107,7 +112,8 @@ def _axis(key: str, given: Any) -> Any:
     values = list(given) if isinstance(given, list | tuple | range | np.ndarray) else [given]
     if not values:
         raise JobError(f"the space: {key} has no values. List some, or remove the key.")
-    return list({repr(value): value for value in (_plain(key, value) for value in values)}.values())
+    values = [_plain(key, value) for value in values]
+    return list({repr(value): value for value in values}.values())  # each once, though it may be unhashable
 
 
 def _distribution(key: str, name: str, arguments: Any) -> Any:
@@ -133,7 +139,7 @@ def _checked(key: str, domain: Any) -> Any:
 
 
 def _plain(key: str, value: Any) -> Any:
-    """As it will be read back from the sweep's record."""
+    """Gives the value as it will be read back from the sweep's record."""
     try:
         return pydantic_core.to_jsonable_python(value.item() if isinstance(value, np.generic) else value)
     except pydantic_core.PydanticSerializationError:
@@ -165,7 +171,7 @@ def _landmarks(axis: Any) -> list[Any]:
 
 def _describe(domain: Any) -> str:
     def sampler_of(sampler: Any) -> str:
-        settings = (sampler_of(it) if hasattr(it, "sample") else str(it) for it in vars(sampler).values())
+        settings = (sampler_of(value) if hasattr(value, "sample") else str(value) for value in vars(sampler).values())
         return f"{type(sampler).__name__.lstrip('_')}({', '.join(settings)})"
 
     return f"{type(domain).__name__} from {domain.lower} to {domain.upper}, {sampler_of(domain.get_sampler())}"

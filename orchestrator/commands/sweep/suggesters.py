@@ -11,10 +11,10 @@ from orchestrator.storage.sweep import Trial
 
 class Suggester(Protocol):
     def suggest(self, number: int) -> Point:
-        """For the trial with this number, counted from 1."""
+        """Gives the point of the trial with this number, counted from 1."""
 
     def learn(self, trial: Trial) -> None:
-        """From a trial that has ended, perhaps in an earlier start."""
+        """Takes note of a trial that has ended, perhaps in an earlier start."""
 
 
 def suggester_for(request: SweepRequest, earlier_trials: int) -> Suggester:

@@ -44,9 +44,9 @@ def sweep_job(request: SweepRequest, context: VerbContext, follow: Follow) -> No
         if record.trials:
             emit(Notice(message=f"Going on with the sweep in {folder.location}. Trials left: {trials.left}."))
         if trials.left:
-            launcher.room.require_free(workers)
+            launcher.capacity.require_free(workers)
             folder.best_job_file.remove()
-            side_by_side = min(launcher.room.runs_side_by_side(workers), request.parallel or trials.left)
+            side_by_side = min(launcher.capacity.runs_side_by_side(workers), request.parallel or trials.left)
             if side_by_side > 1:
                 launcher = launcher.shared_by_runs_of(workers)
             runner = TrialRun(request.jobs, launcher, record.metric, record.higher_is_better, follow)

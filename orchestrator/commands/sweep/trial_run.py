@@ -39,15 +39,19 @@ def value_of(metric: str, evaluation: Evaluated | Evaluation) -> float | None:
 class TrialRun:
     def __init__(self, jobs: Jobs, launcher: RayLauncher, metric: str, higher_is_better: bool, follow: Follow) -> None:
         self._sign = -1 if higher_is_better else 1
-        self._jobs, self._launcher, self._metric, self._follow = jobs, launcher, metric, follow
+        self._jobs = jobs
+        self._launcher = launcher
+        self._metric = metric
+        self._follow = follow
         self._under_way: tuple[threading.Thread, Stopper] | None = None
         self._total_steps = 1
 
     def begin(self, proposal: Proposal, emit: Listener) -> None:
         self.close()
         stopper = Stopper(ignore)
-        self._under_way = threading.Thread(target=self._run, args=(proposal, stopper, emit), daemon=True), stopper
-        self._under_way[0].start()
+        thread = threading.Thread(target=self._run, args=(proposal, stopper, emit), daemon=True)
+        self._under_way = thread, stopper
+        thread.start()
 
     def close(self) -> None:
         """A run that is not over stops after a checkpoint."""

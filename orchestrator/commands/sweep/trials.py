@@ -16,7 +16,9 @@ from orchestrator.storage.sweep import Record, Trial
 
 class Trials:
     def __init__(self, request: SweepRequest, record: Record, emit: Listener) -> None:
-        self._request, self._record, self._emit = request, record, emit
+        self._request = request
+        self._record = record
+        self._emit = emit
         self._suggester = suggester_for(request, len(record.trials))
         self._settled = [trial for trial in record.trials if trial.is_settled]
         self._waiting = [trial for trial in record.trials if not trial.is_settled]
@@ -45,7 +47,8 @@ class Trials:
             self._record.trials.append(trial)
         else:
             return None
-        trial.status, trial.error = "unfinished", None
+        trial.status = "unfinished"
+        trial.error = None
         self._save()
         self._emit(Notice(message=f"Trial {trial.number} of {self._total}: {describe_point(trial.overrides)}"))
         return Proposal(trial.number, trial.overrides, self._request.folder.trial_path(trial.number))
@@ -54,7 +57,8 @@ class Trials:
         trial = self._record.trials[proposal.number - 1]
         match event:
             case Stepped():
-                trial.steps, self._done[trial.number] = event.step, event.step / event.steps
+                trial.steps = event.step
+                self._done[trial.number] = event.step / event.steps
                 self._emit(Phase(title="Trials", done=int(100 * sum(self._done.values())), total=100 * self._total))
             case Scored():
                 trial.scores[event.percent_done] = event.value

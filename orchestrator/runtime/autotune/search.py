@@ -63,13 +63,13 @@ class PlanSearch:
         steps = math.ceil(_TIMED_SECONDS / self._problem.speedometer.step_seconds(first))
         rules = TrialRules(self.candidates.memory_limit, min(max(steps, _FEWEST_TIMED_STEPS), _MOST_TIMED_STEPS))
         assignment = Assignment(self.resolved.for_workers(), first, trial=rules)
-        self.launcher.room.require_free(self.workers)
+        self.launcher.capacity.require_free(self.workers)
         self.launcher.stage(assignment, self.emit)
         return TrialWorkers(self.launcher, assignment)
 
     def run(self, budget: float, stopper: Stopper) -> Tuning:
         trial_workers = self.trial_workers()
-        side_by_side = self.launcher.room.runs_side_by_side(self.workers)
+        side_by_side = self.launcher.capacity.runs_side_by_side(self.workers)
         started = time.monotonic()
 
         def should_stop() -> bool:

@@ -18,7 +18,8 @@ class Loading(Event):
 
 class TrialWorkers:
     def __init__(self, launcher: RayLauncher, assignment: Assignment) -> None:
-        self._launcher, self._assignment = launcher, assignment
+        self._launcher = launcher
+        self._assignment = assignment
         self._workers: threading.Thread | None = None
         self._order: Order = True
         self._emit: Listener = ignore
@@ -28,7 +29,9 @@ class TrialWorkers:
         is_ready = isinstance(self._order, Plan) and self._order.setup == proposal.setup and not self._measuring
         if not is_ready:
             self.close()
-        self._emit, self._measuring, self._order = emit, True, proposal
+        self._emit = emit
+        self._measuring = True
+        self._order = proposal
         if not is_ready:
             emit(Loading())
             self._workers = threading.Thread(target=self._keep_workers, args=[proposal], daemon=True)
