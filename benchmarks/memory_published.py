@@ -1,7 +1,7 @@
 """Predicted against published GPU memory: python -m benchmarks.memory_published ROWS.jsonl [--architectures DIR]
 
-Those runs used other trainers. So `plan`'s own code, with every key pinned, is given a model that takes such a
-trainer's step. Then `plan` is asked, with no pins, about each set-up that was published as fitting.
+Those runs used other trainers. So `plan`'s own code, with every key fixed, is given a model that takes such a
+trainer's step. Then `plan` is asked, with nothing fixed, about each set-up that was published as fitting.
 
 A row is a JSON object with `id`, `architecture` (a folder with a config), `method`, `rank`, `targets`, `precision`,
 `optimizer`, `gpu`, `gpu_gib`, `gpus`, `sharding`, `offload`, `micro_batch`, `seq_len`, `seq_len_is_cap`, `target_len`,
@@ -28,6 +28,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import orchestrator
 from orchestrator import Job, OrchestratorError
 from orchestrator.commands.plan import longest_sizes
+from orchestrator.data.resolved import ResolvedJob
 from orchestrator.planner.answer import memory_of
 from orchestrator.planner.gpus import find_card
 from orchestrator.planner.machines import Machines
@@ -37,13 +38,13 @@ from orchestrator.planner.traced_model import Shape, TracedModel
 from orchestrator.spec.answer import Memory
 from orchestrator.spec.units import GIB, format_bytes
 
-RowShape = dict[str, Any]
+Row = dict[str, Any]
 
 _NEEDED = ("metric", "precision", "optimizer", "micro_batch", "seq_len", "activation_checkpointing", "offload")
 _AMPLE_RAM = 2048 * GIB
 
 
-def why_left_out(row: RowShape) -> str | None:
+def why_left_out(row: Row) -> str | None:
     """Goes by a row's settings alone, never by its figure."""
     if row["metric"] == "outcome":
         return "gives an outcome, and no figure"
@@ -60,7 +61,7 @@ def why_left_out(row: RowShape) -> str | None:
     return f"uses {', '.join(features)}, which a stock step does not" if features else None
 
 
-def job_of(row: RowShape, architectures: Path) -> Job:
+def job_of(row: Row, architectures: Path) -> Job:
     adapter = None
     if row["method"] != "full":
         kind = "ia3" if row["method"] == "ia3" else "lora"
@@ -80,19 +81,20 @@ def job_of(row: RowShape, architectures: Path) -> Job:
     ).with_defaults()
 
 
-def card_name(row: RowShape) -> str:
+def card_name(row: Row) -> str:
     return f"{row['gpu'].split(' ' + str(row['gpu_gib']))[0]} {row['gpu_gib']}GB" if row["gpu_gib"] else row["gpu"]
 
 
 class StockModel(TracedModel):
     """A row's model, with its own trainer's loss, optimizer state and choice of what to recompute."""
 
-    def __init__(self, job: Job, row: RowShape) -> None:
+    def __init__(self, job: Job, row: Row) -> None:
         super().__init__(job)
         self._row = row
         if not row["precision"].endswith("-mixed"):  # all state has the weights' own type
             size = self.inventory.itemsize
-            self.inventory = replace(self.inventory, gradient=size, master=0, moments=2 * size)
+            moments = 2 * size * self.inventory.trained_elements
+            self.inventory = replace(self.inventory, gradient_itemsize=size, master_itemsize=0, state_bytes=moments)
         if row["sharding"] == "fsdp":  # it reduces gradients as they come, and has no bucket for them
             self.inventory = replace(self.inventory, buffers=replace(self.inventory.buffers, reduce=1))
         if row["activation_checkpointing"] == "selective":
@@ -114,17 +116,17 @@ class StockModel(TracedModel):
         return loss_of_early_2024 if "early 2024" in self._row["framework"] else current_loss
 
 
-def predict(row: RowShape, architectures: Path) -> Memory:
-    """What `plan` answers, with every key of the plan pinned to the row's settings."""
-    job = job_of(row, architectures).replace({"plan": _pins_of(row)})
+def predict(row: Row, architectures: Path) -> Memory:
+    """What `plan` answers, with every key of the plan fixed to the row's settings."""
+    job = job_of(row, architectures).replace({"plan": _fixed_settings_of(row)})
     machines = Machines.usual(find_card(card_name(row))[0], row["gpus"], host_memory=_AMPLE_RAM)
-    problem = PlanningProblem(job, machines.hardware, row["gpus"], longest_sizes(job)[0])
+    problem = PlanningProblem(ResolvedJob(job, None, longest_sizes(job)), machines.hardware, row["gpus"])
     problem.forecaster.traced_model = StockModel(job, row)
-    (plan,) = problem.ladder
+    (plan,) = problem.candidates
     return memory_of(problem, plan)
 
 
-def _pins_of(row: RowShape) -> dict[str, Any]:
+def _fixed_settings_of(row: Row) -> dict[str, Any]:
     """FSDP counts as ZeRO-3 that prefetches on streams of its own."""
     is_sharded = row["sharding"] != "none"
     return {
@@ -161,7 +163,7 @@ def _selective_contexts() -> Any:
     return create_selective_checkpoint_contexts(policy)
 
 
-def read_rows(path: Path) -> list[RowShape]:
+def read_rows(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
 
 
@@ -176,7 +178,7 @@ class Error(NamedTuple):
     with_margin: float
 
 
-def print_errors(rows: list[RowShape], architectures: Path) -> list[Error]:
+def print_errors(rows: list[Row], architectures: Path) -> list[Error]:
     print("| Row | Metric | Published, GiB | Predicted, GiB | Error | With the margin |\n|---|---|--:|--:|--:|--:|")
     errors, left_out = [], {}
     for row in rows:
@@ -203,7 +205,7 @@ def print_errors(rows: list[RowShape], architectures: Path) -> list[Error]:
     return errors
 
 
-def print_plans(rows: list[RowShape], architectures: Path) -> list[str]:
+def print_plans(rows: list[Row], architectures: Path) -> list[str]:
     """Gives the rows without a plan. A figure is a fit too.
 
     Rows do not state the host's RAM. Where the usual amount is all that is lacking, more is taken, and that is said.

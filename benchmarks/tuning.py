@@ -56,9 +56,9 @@ def measure(workers, plan):
 def measure_grid(job, chosen):
     print("| Micro-batch | Tokens | Recompute | Tokens/s | Memory |\n|--:|--:|--:|--:|--:|")
     with verb_context() as context, prepared_search(checked_request(job, None, True, None), context) as search:
-        plans = {plan for plan in search.candidates.problem.ladder if plan.recompute in (0, 0.5, 1)} | {chosen}
+        plans = {plan for plan in search.climber.problem.candidates if plan.recompute in (0, 0.5, 1)} | {chosen}
         workers = search.trial_workers()
-        speeds = {plan: measure(workers, plan) for plan in sorted(plans, key=search.candidates.predicted_bytes)}
+        speeds = {plan: measure(workers, plan) for plan in sorted(plans, key=search.climber.predicted_bytes)}
         workers.close()
     return speeds
 

@@ -34,7 +34,7 @@ def planned(job: Job, workers: int = 1) -> tuple[Assignment, dict[str, Any]]:
     job = with_labels(job, ignore).with_defaults()
     resolved, hardware = ResolvedJob(job, encode(job, ignore)), local_hardware()
     choice = choose_plan(resolved, hardware, workers)
-    seconds = PlanningProblem(resolved, hardware, workers).speedometer.step_seconds(choice.plan)
+    seconds = PlanningProblem(resolved, hardware, workers).timing.step_seconds(choice.plan)
     return Assignment(resolved, choice.plan), {"memory_bytes": choice.predicted_memory_bytes, "step_seconds": seconds}
 
 

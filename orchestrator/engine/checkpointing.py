@@ -13,8 +13,7 @@ from typing import IO, Any
 import torch
 from torch import nn
 
-from orchestrator.engine.backends.base import MOMENT_MARK, Backend, StateSlice
-from orchestrator.engine.optimizer import set_updates
+from orchestrator.engine.backends.base import STATE_MARK, Backend, StateSlice
 from orchestrator.engine.ranks import Ranks
 from orchestrator.models.tensor_files import LazyTensor, TensorFile, safetensors_blocks
 from orchestrator.models.weight_files import Reader
@@ -26,6 +25,7 @@ from orchestrator.storage.retry import describe, with_retries
 from orchestrator.storage.transfer import blocks_of
 
 Extents = dict[str, tuple[int, int]]
+"""The start and length of each slice in a file, by its name."""
 
 FILE_BYTES = 10**9
 """S3 takes no file over 105 GB from Arrow. Small files also cost little to upload again, and verify side by side."""
@@ -38,7 +38,9 @@ class ShareWriter:
     """
 
     def __init__(self, checkpoints: Checkpoints, ranks: Ranks, emit: Listener) -> None:
-        self._checkpoints, self._ranks, self._emit = checkpoints, ranks, emit
+        self._checkpoints = checkpoints
+        self._ranks = ranks
+        self._emit = emit
         self._background = ThreadPoolExecutor(1)
         self._previous: Future[Any] = self._background.submit(lambda: None)  # starts the thread before a memory cap
 
@@ -77,15 +79,19 @@ class ShareWriter:
 
     def _spool(self, backend: Backend, spool: "_Spool") -> None:
         attempt = uuid.uuid4().hex[:8]  # a worker that outlived its attempt cannot overwrite these files
-        for number, slices in enumerate(slices for group in backend.state() for slices in _in_files(group)):
-            tensors = {f"{p.name}/{kind}": LazyTensor.of(tensor) for p in slices for kind, tensor in p.tensors.items()}
+        files = (slices for group in backend.state() for slices in _in_files(group))
+        for number, slices in enumerate(files):
+            tensors = {
+                f"{part.name}/{key}": LazyTensor.of(tensor) for part in slices for key, tensor in part.tensors.items()
+            }
             extents = {part.name: (part.start, part.length) for part in slices}
             spool.add(f"rank-{self._ranks.rank}-part-{number}-{attempt}.safetensors", tensors, extents)
 
     def _finish(self, share: ShareWritten, spool: "_Spool") -> ShareWritten:
         with closing(spool):
             try:
-                share = share if share.error else share.model_copy(update={"files": spool.store()})
+                if not share.error:
+                    share = share.model_copy(update={"files": spool.store()})
             except OSError as failure:
                 share = share.model_copy(update={"error": describe(failure)})
         self._emit(share)
@@ -95,17 +101,20 @@ class ShareWriter:
 def _in_files(group: list[StateSlice]) -> Iterator[list[StateSlice]]:
     """Cuts a group into files of at most `FILE_BYTES` of tensors. A file may end inside a parameter."""
     slices: list[StateSlice] = []
-    room = FILE_BYTES
+    free_bytes = FILE_BYTES
     for part in group:
-        element_bytes, done = sum(tensor.itemsize for tensor in part.tensors.values()), 0
+        element_bytes = sum(tensor.itemsize for tensor in part.tensors.values())
+        done = 0
         while done < part.length:
-            if room < element_bytes:
+            if free_bytes < element_bytes:
                 yield slices
-                slices, room = [], FILE_BYTES
-            length = min(part.length - done, room // element_bytes)
-            tensors = {kind: tensor[done : done + length] for kind, tensor in part.tensors.items()}
+                slices = []
+                free_bytes = FILE_BYTES
+            length = min(part.length - done, free_bytes // element_bytes)
+            tensors = {key: tensor[done : done + length] for key, tensor in part.tensors.items()}
             slices.append(StateSlice(part.name, part.start + done, tensors))
-            done, room = done + length, room - length * element_bytes
+            done += length
+            free_bytes -= length * element_bytes
     if slices:
         yield slices
 
@@ -138,7 +147,7 @@ class _LocalSpool:
 
 
 class _UploadSpool:
-    """Files wait for their upload end to end in a temporary file. It has no name, so even a kill frees its room."""
+    """Files wait for their upload end to end in a temporary file. It has no name, so even a kill frees its space."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
@@ -175,21 +184,22 @@ _Spool = _LocalSpool | _UploadSpool
 
 
 def restore(backend: Backend, checkpoint: Checkpoint) -> Progress:
-    """Each rank reads only the stretches that it holds."""
+    """Loads weights and optimizer state. Each rank reads only the slices that it holds."""
     manifest = checkpoint.manifest
     _require_weights(checkpoint, backend.network.trainable())
-    if not backend.optimizer.state:
+    if backend.optimizer.lacks_state():
         raise RunError("cannot resume: the model's loss is not finite even before the checkpoint is loaded.")
     for group in backend.state(to_overwrite=True):
         for file in manifest.files:
-            if overlaps := [part for part in group if _overlap(part, file)]:
+            overlaps = [part for part in group if _overlap(part, file)]
+            if overlaps:
                 with_retries(partial(_read, checkpoint.folder, file, overlaps))
-    set_updates(backend.optimizer, manifest.progress.updates)
+    backend.optimizer.set_updates(manifest.progress.updates)
     return manifest.progress.model_copy()
 
 
 def stored_weights(checkpoint: Checkpoint, skeleton: nn.Module) -> dict[str, Reader]:
-    """The weights that were trained, each read whole when it is asked for."""
+    """Gives the weights that were trained, each read whole when it is asked for."""
     shapes = {name: weight.shape for name, weight in skeleton.named_parameters() if weight.requires_grad}
     _require_weights(checkpoint, shapes)
 
@@ -204,7 +214,8 @@ def stored_weights(checkpoint: Checkpoint, skeleton: nn.Module) -> dict[str, Rea
 
 
 def _require_weights(checkpoint: Checkpoint, names: Iterable[str]) -> None:
-    if {name.partition(MOMENT_MARK)[0] for file in checkpoint.manifest.files for name in file.slices} != set(names):
+    stored = {name.partition(STATE_MARK)[0] for file in checkpoint.manifest.files for name in file.slices}
+    if stored != set(names):
         raise JobError(f"{checkpoint.folder} holds other weights than this model trains. Use that run's model.")
 
 
@@ -217,6 +228,7 @@ def _read(folder: Location, file: StateFile, parts: list[StateSlice]) -> None:
     with closing(TensorFile(folder / file.name)) as stored:
         for part in parts:
             shared = _overlap(part, file)
-            for kind, tensor in part.tensors.items():
+            first_stored = shared.start - file.slices[part.name][0]
+            for key, tensor in part.tensors.items():
                 destination = tensor[shared.start - part.start : shared.stop - part.start]
-                stored.read_into(destination, f"{part.name}/{kind}", shared.start - file.slices[part.name][0])
+                stored.read_into(destination, f"{part.name}/{key}", first_stored)

@@ -16,11 +16,12 @@ from orchestrator.spec.job import Job
 
 
 def compile_layers(job: Job, train_step: TrainStep, examples: Examples, emit: Listener) -> str | None:
-    """Gives the fault, if compiling failed."""
+    """Compiles by running the largest micro-batch. Gives the fault, if that failed on any rank."""
     from torch._dynamo.exc import TorchDynamoException
 
     emit(Phase(title="Compiling the layers"))
-    network, fault = train_step.backend.network, None
+    network = train_step.backend.network
+    fault = None
     network.is_compiled = True
     network.recompute(train_step.plan.recompute)
     try:
@@ -30,7 +31,8 @@ def compile_layers(job: Job, train_step: TrainStep, examples: Examples, emit: Li
         torch.autograd.grad(loss, list(network.trainable().values()), allow_unused=True)
     except TorchDynamoException as failure:
         fault = first_words(failure)
-    if not (fault := next(filter(None, train_step.ranks.gather_objects(fault)), None)):
+    fault = train_step.ranks.first_fault(fault)
+    if fault is None:
         return None
     if job.plan.compile:
         raise JobError(f"plan.compile: torch.compile failed ({fault}). Install a C++ compiler, or remove the key.")

@@ -1,4 +1,4 @@
-"""Trying the hardest step before the first real one, without changing anything."""
+"""The dry run: the step that needs most memory is tried before the first real one, without changing anything."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,7 +6,6 @@ from functools import partial
 
 from orchestrator.data.batches import worst_micro_batch
 from orchestrator.data.examples import Examples
-from orchestrator.engine.optimizer import set_updates
 from orchestrator.engine.step import TrainStep
 from orchestrator.models.experts import separate_experts
 from orchestrator.models.loading import summarize_names
@@ -17,9 +16,13 @@ from orchestrator.spec.job import Job
 
 
 def dry_run(job: Job, train_step: TrainStep, examples: Examples, emit: Listener) -> None:
-    """Two steps with no gradient and no rate. The first creates Adam's state; the second meets it at its fullest."""
+    """Makes two steps with zero gradient and zero learning rate.
+
+    The first creates the optimizer's state. The second runs the largest micro-batch beside that state.
+    """
     with _watching_gradients(train_step.backend.network) as unreached:
-        idle_step(train_step, examples, [[int(examples.sizes.length.argmin())]])
+        dry_step(train_step, examples, [[int(examples.sizes.length.argmin())]])
+    train_step.backend.optimizer.require_declared_state()
     if unreached:
         problem = f"no gradient reaches {summarize_names(sorted(unreached))}"
         if job.adapter:
@@ -27,11 +30,11 @@ def dry_run(job: Job, train_step: TrainStep, examples: Examples, emit: Listener)
         emit(Notice(message=f"The model does not use all its weights on text: {problem}.", warning=True))
     worst = worst_micro_batch(job.train.batch_size, examples.sizes, train_step.plan)
     # A second micro-batch runs beside the gradients of the first.
-    idle_step(train_step, examples, [worst] * min(2, train_step.plan.accumulation))
-    set_updates(train_step.backend.optimizer, 0)
+    dry_step(train_step, examples, [worst] * min(2, train_step.plan.accumulation))
+    train_step.backend.optimizer.set_updates(0)
 
 
-def idle_step(train_step: TrainStep, examples: Examples, micro_batches: list[list[int]]) -> None:
+def dry_step(train_step: TrainStep, examples: Examples, micro_batches: list[list[int]]) -> None:
     for indices in micro_batches:
         batch = train_step.task.collate([examples[index] for index in indices])
         train_step.backend.backward(train_step.loss_sum(batch) * 0, loss_scale=1.0)
@@ -40,10 +43,14 @@ def idle_step(train_step: TrainStep, examples: Examples, micro_batches: list[lis
 
 @contextmanager
 def _watching_gradients(network: Network) -> Iterator[set[str]]:
-    """The names of the trainable tensors that no gradient has reached yet. One example need not reach every expert."""
+    """Yields the names of the trainable tensors that no gradient has reached. An example need not reach all experts."""
     of_experts = {weight for experts in separate_experts(network) for weight in experts.parameters()}
     waiting = {name for name, weight in network.trainable().items() if weight not in of_experts}
+
+    def note_gradient(name: str, _gradient: object) -> None:
+        waiting.discard(name)
+
     with ExitStack() as hooks:
         for name, weight in network.trainable().items():
-            hooks.enter_context(weight.register_hook(partial(lambda name, _: waiting.discard(name), name)))
+            hooks.enter_context(weight.register_hook(partial(note_gradient, name)))
         yield waiting

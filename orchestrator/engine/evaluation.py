@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from orchestrator.data.examples import Example, Examples
-from orchestrator.engine.generation import generate, room_for_answers
+from orchestrator.engine.generation import generate, max_new_tokens_for
 from orchestrator.engine.step import TrainStep
 from orchestrator.models.network import Network
 from orchestrator.spec.errors import JobError
@@ -24,6 +24,7 @@ from orchestrator.tasks.companions import answer_text
 
 @contextmanager
 def evaluating(network: Network) -> Iterator[None]:
+    """Inside, the network has no dropout, keeps no gradients and is not compiled."""
     network.eval()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # it would not repay a compilation of its own
         yield
@@ -41,15 +42,17 @@ class Assessment(NamedTuple):
 
 
 def assess(train_step: TrainStep, examples: Examples, indices: np.ndarray) -> Assessment:
+    """Every rank runs its part of the examples, and gets the result of all."""
     if not len(indices):
         return Assessment(indices, 0.0, 0, {})
-    own_loss, own_outcomes = 0.0, []
+    own_loss = 0.0
+    own_outcomes: dict[int, np.ndarray] = {}
     for batch_indices, (loss, outcomes) in train_step.results(train_step.task.assess, indices.tolist(), examples):
         own_loss += loss.item()
         if outcomes is not None:
-            own_outcomes.append((batch_indices, outcomes.cpu().numpy()))
+            own_outcomes.update(zip(batch_indices, outcomes.cpu().numpy(), strict=True))
     shares = train_step.ranks.gather_objects((own_loss, own_outcomes))
-    by_index = {index: row for _, share in shares for part in share for index, row in zip(*part, strict=True)}
+    by_index = {index: row for _, share in shares for index, row in share.items()}
     weight = train_step.task.weight(examples.sizes, indices.tolist())
     return Assessment(indices, sum(loss for loss, _ in shares), weight, by_index)
 
@@ -59,7 +62,7 @@ def _mean_loss(parts: Collection[Assessment]) -> float:
 
 
 def _outcomes(parts: Collection[Assessment]) -> np.ndarray:
-    """Stacks them into an array of shape (examples, numbers of an outcome)."""
+    """Stacks them into an array of shape [examples, numbers of an outcome]."""
     return np.array([row for part in parts for row in part.outcomes.values()], dtype=np.float64)
 
 
@@ -81,20 +84,23 @@ class Evaluator:
         self, sets: Mapping[str, Examples], step: int, moment: Moment, also_trained: Mapping[str, Sequence[int]]
     ) -> Evaluated:
         """Every rank gets the same result. `also_trained` has, for a set, its examples that the run trains on too."""
-        task, count = self.train_step.task, self.job.output.eval_generate
+        task = self.train_step.task
+        count = self.job.output.eval_generate
         self.emit(Phase(title="Evaluating"))
-        seen, unseen = {}, {}
+        seen = {}
+        unseen = {}
+        answers = []
         with evaluating(self.train_step.backend.network):
             for name, examples in sets.items():
                 is_seen = np.isin(np.arange(len(examples)), also_trained.get(name, ()))
                 seen[name] = assess(self.train_step, examples, np.flatnonzero(is_seen))
                 unseen[name] = assess(self.train_step, examples, np.flatnonzero(~is_seen))
             if isinstance(task, Labelling):
-                answers = self._labelled(
-                    task, sets, {name: seen[name].outcomes | unseen[name].outcomes for name in sets}
-                )
-            else:
-                answers = self._written(*next(iter(sets.items())), count) if count else []
+                outcomes = {name: seen[name].outcomes | unseen[name].outcomes for name in sets}
+                answers = self._labelled_answers(task, sets, outcomes)
+            elif count:
+                first_set = next(iter(sets))
+                answers = self._generated_answers(first_set, sets[first_set], count)
         parts = {name: (seen[name], unseen[name]) for name in sets}
         scores = self._scores([*seen.values(), *unseen.values()], answers, must_work=moment == "before")
         of_each_set = {name: _numbers(task.scores(_outcomes(parts[name]))) for name in sets}
@@ -114,28 +120,29 @@ class Evaluator:
         samples = [answer.sample for answer in answers]
         scores = {"loss": _mean_loss(parts)}
         if samples and not isinstance(self.train_step.task, Labelling):
-            scores["exact_match"] = float(np.mean([it.answer.strip() == it.expected.strip() for it in samples]))
+            matches = [sample.answer.strip() == sample.expected.strip() for sample in samples]
+            scores["exact_match"] = float(np.mean(matches))
         return scores | self.train_step.task.scores(_outcomes(parts)) | self._users_scores(samples, must_work)
 
     def _overlap(
         self, seen: dict[str, Assessment], unseen: dict[str, Assessment], answers: list[Answer]
     ) -> dict[str, Any]:
         """Counts the examples that are trained on too, and gives the scores of the others, if there are any."""
-        trained, others = (sum(len(part.indices) for part in parts.values()) for parts in (seen, unseen))
+        trained = sum(len(part.indices) for part in seen.values())
+        others = sum(len(part.indices) for part in unseen.values())
         indices = {name: set(part.indices.tolist()) for name, part in unseen.items()}
         new_answers = [answer for answer in answers if answer.example in indices[answer.set_name]]
         scores = _numbers(self._scores(unseen.values(), new_answers, must_work=False)) if others else {}
         return {"trained_on": trained, "examples": trained + others, "scores_without": scores}
 
-    def _written(self, set_name: str, examples: Examples, count: int) -> list[Answer]:
+    def _generated_answers(self, set_name: str, examples: Examples, count: int) -> list[Answer]:
         self.emit(Phase(title="Writing sample answers"))
         pairs = [self.train_step.task.prompt_and_answer(examples[index]) for index in range(min(count, len(examples)))]
         prompts = {index: prompt for index, (prompt, _) in enumerate(pairs)}
-        new_tokens = room_for_answers(max(len(answer) for _, answer in pairs))
+        new_tokens = max_new_tokens_for(max(len(answer) for _, answer in pairs))
         own = dict(generate(self.train_step, examples, prompts, new_tokens, self.stops))
-        answers = {
-            index: tokens for share in self.train_step.ranks.gather_objects(own) for index, tokens in share.items()
-        }
+        shares = self.train_step.ranks.gather_objects(own)
+        answers = {index: tokens for share in shares for index, tokens in share.items()}
         samples = [
             Sample(
                 prompt=self._text(prompt),
@@ -146,10 +153,10 @@ class Evaluator:
         ]
         return [Answer(set_name, index, sample) for index, sample in enumerate(samples)]
 
-    def _labelled(
+    def _labelled_answers(
         self, task: Labelling, sets: Mapping[str, Examples], outcomes: dict[str, dict[int, np.ndarray]]
     ) -> list[Answer]:
-        """All rows where the user has metrics, and otherwise only those that are shown."""
+        """Gives all rows where the user has metrics, and otherwise only those that are shown."""
         most = None if load_extensions(self.job.imports).metrics else self.job.output.eval_generate
 
         def sample(example: Example, right: int, picked: int) -> Sample:
@@ -163,12 +170,16 @@ class Evaluator:
             for index in range(len(examples))[:most]
         ]
 
-    def _users_scores(self, answers: list[Sample], must_work: bool) -> dict[str, float]:
+    def _users_scores(self, samples: list[Sample], must_work: bool) -> dict[str, float]:
         """Once training has begun, a metric that fails costs only its own number."""
-        scores, faults = {}, []
-        for name, metric in load_extensions(self.job.imports).metrics.items() if answers else ():
+        metrics = load_extensions(self.job.imports).metrics if samples else {}
+        scores = {}
+        faults = []
+        for name, metric in metrics.items():
+            answers = [sample.answer for sample in samples]
+            expected = [sample.expected for sample in samples]
             try:
-                scores[name] = float(metric.compute([it.answer for it in answers], [it.expected for it in answers]))
+                scores[name] = float(metric.compute(answers, expected))
             except Exception as error:
                 scores[name] = math.nan
                 faults.append(f"the metric '{name}' gave no number: {describe_fault(error, self.job.imports)}")

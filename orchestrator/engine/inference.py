@@ -35,9 +35,12 @@ class ForwardOnly:
 def frozen_train_step(
     loader: ModelLoader, job: Job, device: torch.device, rows: int, emit: Listener = ignore
 ) -> TrainStep:
-    """It gets the kernels that a worker would. A run that insisted on mamba-ssm can still be used without it."""
-    network, ranks = loader.load(device), Ranks(device)
-    plan = batches_of(rows).model_copy(update={"kernels": "reference" if job.plan.kernels == "reference" else "auto"})
+    """Loads the model with the kernels that a worker would get. It does not insist on mamba-ssm, as a run may have."""
+    network = loader.load(device)
+    ranks = Ranks(device)
+    plan = batches_of(rows)
+    if job.plan.kernels == "reference":
+        plan = plan.model_copy(update={"kernels": "reference"})
     KernelChoice(plan, ranks, loader.dtype, emit).equip(network)
     return TrainStep(objective_for(job, loader.model.config), cast(Backend, ForwardOnly(network)), plan, ranks)
 
@@ -47,7 +50,7 @@ def batches_of(rows: int) -> Plan:
 
 
 def probabilities(train_step: TrainStep, examples: Examples) -> Iterator[tuple[int, list[float]]]:
-    """Of each label or choice, with the index of the example."""
+    """Yields the index of each example, and the probability of each of its labels or choices."""
     assert isinstance(train_step.task, Labelling)
     with evaluating(train_step.backend.network):
         for indices, logits in train_step.results(train_step.task.logits, range(len(examples)), examples):

@@ -28,7 +28,7 @@ class KernelChoice:
     emit: Listener
 
     def equip(self, network: Network) -> list[str]:
-        """Gives the names of the kernels that are used."""
+        """Installs the best kernels that work, and gives their names."""
         prepare_for_packing(network.model)
         if self.plan.kernels == "reference":
             return []
@@ -43,7 +43,7 @@ class KernelChoice:
         return [kernel.name for kernel in chosen]
 
     def passes(self, name: str, check: Callable[[], str | None], remedy: str = "") -> bool:
-        if fault := self._first_fault(check()):
+        if fault := self.ranks.first_fault(check()):
             message = f"{name} {fault}. It is not used, so training may be slower and take more memory. {remedy}"
             self.emit(Notice(message=message.strip(), warning=True))
         return not fault
@@ -68,7 +68,7 @@ class KernelChoice:
             return True
         probe = Probe(self.ranks.device, self.dtype)
         if self.plan.kernels == "fused" and kernel.is_optional:
-            if fault := self._first_fault(kernel.fault(probe)):
+            if fault := self.ranks.first_fault(kernel.fault(probe)):
                 raise _not_fused(f"{kernel.name} {fault}")
             return True
         return self.passes(kernel.name, lambda: kernel.fault(probe), kernel.needs[-1].remedy)
@@ -76,9 +76,6 @@ class KernelChoice:
     def _seconds(self, kernel: Kernel, probe: Probe) -> float:
         comparison = kernel.compare(probe)
         return max(self.ranks.gather_objects(comparison.seconds(comparison.kernel)))
-
-    def _first_fault(self, own: str | None) -> str | None:
-        return next(filter(None, self.ranks.gather_objects(own)), None)
 
 
 def _not_fused(cause: str) -> JobError:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -15,12 +16,12 @@ from orchestrator.engine.checkpointing import ShareWriter, restore
 from orchestrator.engine.compiling import compile_layers
 from orchestrator.engine.dry_run import dry_run
 from orchestrator.engine.evaluation import Evaluator
+from orchestrator.engine.full_disk import lacks_space, wait_for_space
 from orchestrator.engine.memory import MemoryMeter
-from orchestrator.engine.optimizer import count_step, fresh_progress, learning_rate
 from orchestrator.engine.profiling import profiling
 from orchestrator.engine.references import add_references
-from orchestrator.engine.room import lacks_room, wait_for_room
-from orchestrator.engine.step import Part, TrainStep
+from orchestrator.engine.schedule import count_step, fresh_progress, learning_rate
+from orchestrator.engine.step import PreparedBatch, TrainStep
 from orchestrator.spec.errors import RunError
 from orchestrator.spec.events import (
     Evaluated,
@@ -47,7 +48,7 @@ _PAUSE_AFTER_FAILED_STOP = 10  # times as long as the try took, so that trying a
 
 @dataclass(frozen=True)
 class LoopHooks:
-    """What the loop has to do with, besides learning."""
+    """The loop's links to the world around it."""
 
     emit: Listener
     stop_requested: Callable[[], bool]
@@ -57,89 +58,98 @@ class LoopHooks:
 
 
 class Loop:
-    def __init__(self, assignment: Assignment, train_step: TrainStep, around: LoopHooks) -> None:
-        self._assignment, self._job, self._train_step, self._around = assignment, assignment.job, train_step, around
+    """Runs on every rank. All ranks take the same branches, as their collective calls must match."""
+
+    def __init__(self, assignment: Assignment, train_step: TrainStep, hooks: LoopHooks) -> None:
+        self._assignment = assignment
+        self._job = assignment.job
+        self._train_step = train_step
+        self._hooks = hooks
+
         self._examples = Examples(assignment.data.train.shards)
         self._eval_sets = {name: Examples(encoded.shards) for name, encoded in assignment.data.evals.items()}
         self._steps = self._job.train.total_steps(len(self._examples))
         self._progress = fresh_progress(self._job.train)
-        self._goal, self._costs = goal_of(self._job), dict(assignment.earlier_costs)
-        self._prepared = lru_cache(maxsize=1)(self._parts_of)
-        self._latest: Evaluated | None = None
-        self._checkpointed_at = self._may_stop_at = time.monotonic()
+        self._batches_of = lru_cache(maxsize=1)(self._prepare_batches)
+
+        self._goal = goal_of(self._job)
+        self._costs = dict(assignment.earlier_costs)
+        self._last_evaluation: Evaluated | None = None
+
+        self._checkpointed_at = time.monotonic()
+        self._may_stop_at = time.monotonic()
         self._last_share: Future[ShareWritten] | None = None
         self._best_shares: list[Future[ShareWritten]] = []
         """This rank's share of each checkpoint that was the best in its time, oldest first."""
 
     def run(self) -> bool:
-        """False if it stopped, on request, before the last step."""
-        self._prepare()
-        folder, started = RunFolder(self._job.output.path), time.monotonic()
-        file = folder.profile_of(self._train_step.ranks.rank) if self._assignment.profile else None
-        with profiling(file, self._steps - self._progress.step, self._around.emit) as after_step:
-            if not self._train(after_step):
-                return False
-        if self._progress.step < self._steps:
-            self._around.emit(StoppedEarly(step=self._progress.step))
-        self._evaluate("after", self._progress.step)
-        if self._job.train.early_stopping and evaluations_since_best(self._costs):
-            self._go_back_to_best()
-        if lacks_room(self._train_step, folder.location) and self._has_unsaved_steps():
-            seconds = time.monotonic() - started
-            wait_for_room(self._train_step, folder.location, seconds, self._around.stop_requested, self._around.emit)
+        """Trains to the end and returns True, or returns False if it stopped on request before that."""
+        self._before_training()
+        started = time.monotonic()
+        with self._profiling() as profiler_step:
+            while not self._is_done():
+                self._run_step()
+                profiler_step()
+                is_best = self._evaluate_if_due()
+                should_stop, is_checkpoint_due = self._agree_on_stop_and_checkpoint()
+                if should_stop and not self._is_done():
+                    if self._checkpoint_for_stop(is_best):
+                        return False
+                elif is_checkpoint_due or is_best or self._is_done():
+                    self._checkpoint(is_best)
+        self._after_training(started)
         return True
 
-    def _train(self, after_step: Callable[[], None]) -> bool:
-        while self._progress.step < self._steps and not self._has_stalled():
-            self._run_step()
-            after_step()
-            last = self._progress.step == self._steps
-            evaluates = not last and self._is_due(self._job.output.eval_every)
-            best = evaluates and self._evaluate("during", self._progress.step)
-            last = last or self._has_stalled()
-            wants_to_stop = self._around.stop_requested() and time.monotonic() >= self._may_stop_at
-            stop, due = self._agree(wants_to_stop, self._is_due(self._job.output.checkpoint_every))
-            if (last or best or stop or due) and self._checkpoint(is_best=best, to_stop=stop and not last):
-                return False
-        return True
+    def _run_step(self) -> None:
+        started = time.perf_counter()
+        train = self._job.train
+        step = self._progress.step + 1
+        step_learning_rate = learning_rate(train, step, self._steps)
+        loss, grad_norm = self._train_step.step(
+            self._batches_of(step),
+            step_learning_rate,
+            self._progress,
+            train.seed,
+            meanwhile=partial(self._batches_of, step + 1),
+        )
+        is_applied = math.isfinite(grad_norm)
+        count_step(self._progress, train, is_applied)
+        self._hooks.emit(
+            Stepped(
+                step=step,
+                steps=self._steps,
+                loss=loss,
+                grad_norm=grad_norm,
+                learning_rate=step_learning_rate,
+                tokens=real_tokens(self._global_batch(step), self._examples.sizes),
+                seconds=time.perf_counter() - started,
+                peak_memory_bytes=self._train_step.ranks.largest(self._hooks.meter.peak_bytes()),
+                skipped=not is_applied,
+            )
+        )
+        if self._progress.skips_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self._steps):
+            raise RunError(_describe_divergence(step, self._progress.skips_in_a_row, loss, train.precision))
 
-    def _checkpoint(self, is_best: bool, to_stop: bool) -> bool:
-        """Writes a checkpoint, and tells whether to stop. Without the checkpoint a stop would lose steps."""
-        started, writer = time.monotonic(), self._around.writer
-        share = self._last_share = writer.write(self._train_step.backend, self._progress)
-        self._checkpointed_at = time.monotonic()
-        if is_best:
-            self._best_shares.append(share)
-        if not to_stop:
-            return False
-        if writer.checkpoint_of(share):
-            return True
-        self._may_stop_at = time.monotonic() + _PAUSE_AFTER_FAILED_STOP * (time.monotonic() - started)
-        self._around.emit(StopFailed(step=self._progress.step))
-        return False
+    def _global_batch(self, step: int) -> list[int]:
+        return step_batch(self._job.train, len(self._examples), step)
 
-    def _has_unsaved_steps(self) -> bool:
-        return self._last_share is not None and self._around.writer.checkpoint_of(self._last_share) is None
+    def _prepare_batches(self, step: int) -> list[PreparedBatch]:
+        return self._train_step.prepare(self._global_batch(step), self._examples)
 
-    def _go_back_to_best(self) -> None:
-        """Loads the best weights that are in storage, unless the last ones are better than those."""
-        written = filter(None, map(self._around.writer.checkpoint_of, reversed(self._best_shares)))
-        checkpoint, ranking = next(written, self._assignment.earlier_best), by_merit(self._costs)
-        step = self._progress.step
-        if checkpoint and ranking.index(checkpoint.step) < ranking.index(step):
-            step = checkpoint.step
-            self._restore(checkpoint)
-            self._evaluate("best", step)
-        if step != ranking[0]:
-            message = f"The best step, {ranking[0]}, has no checkpoint, so the model gets the weights of step {step}."
-            self._around.emit(Notice(message=message, warning=True))
+    def _is_done(self) -> bool:
+        patience = self._job.train.early_stopping or math.inf
+        return self._progress.step >= self._steps or evaluations_since_best(self._costs) >= patience
 
-    def _restore(self, checkpoint: Checkpoint) -> Progress:
-        self._around.emit(Phase(title=f"Reading the checkpoint of step {checkpoint.step}"))
-        return restore(self._train_step.backend, checkpoint)
+    def _is_due(self, interval: int | str | None) -> bool:
+        """`interval` is a number of steps, or a time since the last checkpoint."""
+        if isinstance(interval, str):
+            return time.monotonic() - self._checkpointed_at >= parse_seconds(interval)
+        return interval is not None and self._progress.step % interval == 0
 
-    def _prepare(self) -> None:
-        emit = self._around.emit
+    # Before and after training
+
+    def _before_training(self) -> None:
+        emit = self._hooks.emit
         if self._train_step.plan.compile:
             compile_layers(self._job, self._train_step, self._examples, emit)
         emit(Phase(title="Trying the largest micro-batch"))
@@ -150,11 +160,8 @@ class Loop:
         if best and self._eval_sets and best.step not in self._costs:  # the evaluation data has changed since
             self._restore(best)
             self._evaluate("during", best.step)
-        if checkpoint := self._assignment.resume_from:
-            restored = self._restore(checkpoint)
-            if self._job.train.precision != "fp16" or restored.loss_scale == 1:  # it may come from another run
-                restored.loss_scale, restored.steady_steps = self._progress.loss_scale, 0
-            self._progress = restored
+        if self._assignment.resume_from:
+            self._resume(self._assignment.resume_from)
         if self._assignment.evaluate_first:
             self._evaluate("before", self._progress.step)
         self._checkpointed_at = time.monotonic()
@@ -166,60 +173,107 @@ class Loop:
         sets = [(it, data.evals[name], range(len(it))) for name, it in self._eval_sets.items()]
         for examples, encoded, needed in [(self._examples, data.train, trained_on), *sets]:
             file = Location(cache_path(self._job)) / f"{key_of(key, encoded.digest)}.reference.npy" if key else None
-            add_references(self._train_step, examples, needed, file, self._around.emit)
+            add_references(self._train_step, examples, needed, file, self._hooks.emit)
 
-    def _run_step(self) -> None:
-        train, step, started = self._job.train, self._progress.step + 1, time.perf_counter()
-        indices = step_batch(train, len(self._examples), step)
-        rate = learning_rate(train, step, self._steps)
-        prepare_next = partial(self._prepared, step + 1)
-        loss, norm = self._train_step.step(self._prepared(step), rate, self._progress, train.seed, prepare_next)
-        count_step(self._progress, train, applied=math.isfinite(norm))
-        self._around.emit(
-            Stepped(
-                step=step,
-                steps=self._steps,
-                loss=loss,
-                grad_norm=norm,
-                learning_rate=rate,
-                tokens=real_tokens(indices, self._examples.sizes),
-                seconds=time.perf_counter() - started,
-                peak_memory_bytes=self._train_step.ranks.largest(self._around.meter.peak_bytes()),
-                skipped=not math.isfinite(norm),
-            )
-        )
-        if self._progress.skips_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self._steps):
-            raise RunError(_divergence(step, self._progress.skips_in_a_row, loss, train.precision))
+    def _profiling(self) -> AbstractContextManager[Callable[[], None]]:
+        file = None
+        if self._assignment.profile:
+            file = RunFolder(self._job.output.path).profile_of(self._train_step.ranks.rank)
+        return profiling(file, self._steps - self._progress.step, self._hooks.emit)
 
-    def _parts_of(self, step: int) -> list[Part]:
-        return self._train_step.prepare(step_batch(self._job.train, len(self._examples), step), self._examples)
+    def _after_training(self, started: float) -> None:
+        if self._progress.step < self._steps:
+            self._hooks.emit(StoppedEarly(step=self._progress.step))
+        self._evaluate("after", self._progress.step)
+        if self._job.train.early_stopping and evaluations_since_best(self._costs):
+            self._go_back_to_best()
+        folder = RunFolder(self._job.output.path).location
+        if lacks_space(self._train_step, folder) and self._has_unsaved_steps():
+            seconds = time.monotonic() - started
+            wait_for_space(self._train_step, folder, seconds, self._hooks.stop_requested, self._hooks.emit)
+
+    # Evaluation
+
+    def _evaluate_if_due(self) -> bool:
+        """Tells whether it found the best weights so far. The last step is evaluated after training."""
+        if self._progress.step == self._steps or not self._is_due(self._job.output.eval_every):
+            return False
+        return self._evaluate("during", self._progress.step)
 
     def _evaluate(self, moment: Moment, step: int) -> bool:
         """Evaluates the loaded weights, which are those of `step`. Tells whether training has never been better."""
         if not self._eval_sets:
             return False
-        if not (self._latest and self._latest.step == step):
+        if self._last_evaluation is None or self._last_evaluation.step != step:
             also_trained = self._assignment.data.also_trained
-            self._latest = self._around.evaluator.evaluate(self._eval_sets, step, moment, also_trained)
-        self._around.emit(self._latest.model_copy(update={"moment": moment}))
+            self._last_evaluation = self._hooks.evaluator.evaluate(self._eval_sets, step, moment, also_trained)
+        self._hooks.emit(self._last_evaluation.model_copy(update={"moment": moment}))
         if moment in ("during", "after"):
-            self._costs[step] = self._goal.cost(self._latest)
-        return not evaluations_since_best(self._costs)
+            self._costs[step] = self._goal.cost(self._last_evaluation)
+        return evaluations_since_best(self._costs) == 0
 
-    def _has_stalled(self) -> bool:
-        return evaluations_since_best(self._costs) >= (self._job.train.early_stopping or math.inf)
+    def _go_back_to_best(self) -> None:
+        """Loads the best weights that are in storage, unless the last ones are better than those."""
+        checkpoint = self._best_checkpoint()
+        ranking = by_merit(self._costs)
+        step = self._progress.step
+        if checkpoint and ranking.index(checkpoint.step) < ranking.index(step):
+            step = checkpoint.step
+            self._restore(checkpoint)
+            self._evaluate("best", step)
+        if step != ranking[0]:
+            message = f"The best step, {ranking[0]}, has no checkpoint, so the model gets the weights of step {step}."
+            self._hooks.emit(Notice(message=message, warning=True))
 
-    def _is_due(self, interval: int | str | None) -> bool:
-        if isinstance(interval, str):
-            return time.monotonic() - self._checkpointed_at >= parse_seconds(interval)
-        return interval is not None and self._progress.step % interval == 0
+    # Checkpoints
 
-    def _agree(self, *wishes: bool) -> list[bool]:
-        """What one rank wishes, all do: clocks and requests reach them at different steps."""
-        return self._train_step.ranks.gather_numbers(wishes).any(dim=0).tolist()
+    def _agree_on_stop_and_checkpoint(self) -> list[bool]:
+        """If one rank wants to stop or to checkpoint, all do: clocks and requests reach them at different steps."""
+        wants_to_stop = self._hooks.stop_requested() and time.monotonic() >= self._may_stop_at
+        wants_checkpoint = self._is_due(self._job.output.checkpoint_every)
+        return self._train_step.ranks.gather_numbers([wants_to_stop, wants_checkpoint]).any(dim=0).tolist()
+
+    def _checkpoint(self, is_best: bool) -> Future[ShareWritten]:
+        share = self._hooks.writer.write(self._train_step.backend, self._progress)
+        self._checkpointed_at = time.monotonic()
+        self._last_share = share
+        if is_best:
+            self._best_shares.append(share)
+        return share
+
+    def _checkpoint_for_stop(self, is_best: bool) -> bool:
+        """Tells whether the checkpoint was written. Without it a stop would lose steps, so training goes on."""
+        started = time.monotonic()
+        if self._hooks.writer.checkpoint_of(self._checkpoint(is_best)):
+            return True
+        self._may_stop_at = time.monotonic() + _PAUSE_AFTER_FAILED_STOP * (time.monotonic() - started)
+        self._hooks.emit(StopFailed(step=self._progress.step))
+        return False
+
+    def _has_unsaved_steps(self) -> bool:
+        return self._last_share is not None and self._hooks.writer.checkpoint_of(self._last_share) is None
+
+    def _best_checkpoint(self) -> Checkpoint | None:
+        """Gives the newest of the best checkpoints that every rank could write."""
+        for share in reversed(self._best_shares):
+            if checkpoint := self._hooks.writer.checkpoint_of(share):
+                return checkpoint
+        return self._assignment.earlier_best
+
+    def _restore(self, checkpoint: Checkpoint) -> Progress:
+        self._hooks.emit(Phase(title=f"Reading the checkpoint of step {checkpoint.step}"))
+        return restore(self._train_step.backend, checkpoint)
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        restored = self._restore(checkpoint)
+        # The checkpoint may come from another run, in another precision.
+        if self._job.train.precision != "fp16" or restored.loss_scale == 1:
+            restored.loss_scale = self._progress.loss_scale
+            restored.steady_steps = 0
+        self._progress = restored
 
 
-def _divergence(step: int, skips: int, loss: float, precision: str) -> str:
+def _describe_divergence(step: int, skips: int, loss: float, precision: str) -> str:
     what = "gradient" if math.isfinite(loss) else "loss"
     remedy = "Lower train.learning_rate, and check that the model's weights are finite."
     if precision == "fp16":

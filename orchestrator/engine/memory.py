@@ -20,12 +20,17 @@ from torch.utils.checkpoint import checkpoint
 from orchestrator.spec.plan import Plan
 
 # glibc's `mallopt`.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -3, -4, -6
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+_M_PERTURB = -6
 _USUAL_MMAP_MAX = 65536
 _CACHED_STACKS = 4
 
 
 class MemoryMeter:
+    """Follows the peak of this worker's memory, from the moment that it is made."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         if device.type == "cuda":
@@ -37,7 +42,7 @@ class MemoryMeter:
         self._forget_peak()
 
     def restart(self) -> None:
-        """What was freed goes back to the system, so that it is not measured again."""
+        """Forgets the peak. What was freed goes back to the system, so that it is not measured again."""
         gc.collect()
         if self._device.type == "cpu":
             ctypes.CDLL(None).malloc_trim(0)
@@ -61,7 +66,10 @@ class MemoryMeter:
 
 
 def return_freed_tensors(device: torch.device, at_once: bool) -> None:
-    """Kept in the heap they are quicker to get again, but its gaps undo what sharding and recomputation save."""
+    """Sets whether malloc gives freed tensors back to the system.
+
+    Kept in the heap they are quicker to get again, but its gaps undo what sharding and gradient checkpointing save.
+    """
     if device.type == "cpu":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**14 if at_once else 2**25)  # the second is where glibc's own would end up
@@ -69,8 +77,8 @@ def return_freed_tensors(device: torch.device, at_once: bool) -> None:
         libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
 
 
-def arrange_heap(device: torch.device, plan: Plan, is_capped: bool) -> None:
-    """Each page that goes back to the system costs a fault when it is next used, so a plan with room keeps them."""
+def configure_malloc(device: torch.device, plan: Plan, is_capped: bool) -> None:
+    """A page that goes back to the system costs a fault at its next use, so a plan with memory to spare keeps it."""
     at_once = is_capped or plan.trades_speed_for_memory
     return_freed_tensors(device, at_once)
     if device.type == "cpu" and not at_once and plan.keep_gathered and plan.workers > 1:
@@ -88,14 +96,18 @@ def memory_cap(device: torch.device, limit: int | None, exact: bool = True) -> I
     """
     if limit is None:
         yield
-        return
-    with _gpu_cap(device, limit) if device.type == "cuda" else _cpu_cap(limit, exact):
-        yield
+    elif device.type == "cuda":
+        with _gpu_cap(device, limit):
+            yield
+    else:
+        with _cpu_cap(limit, exact):
+            yield
 
 
 @contextmanager
 def _gpu_cap(device: torch.device, limit: int) -> Iterator[None]:
-    total, before = torch.cuda.mem_get_info(device)[1], torch.cuda.get_per_process_memory_fraction(device)
+    _, total = torch.cuda.mem_get_info(device)
+    before = torch.cuda.get_per_process_memory_fraction(device)
     torch.cuda.empty_cache()  # the cap is checked only when torch reserves more
     torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
     try:
@@ -115,7 +127,9 @@ def _cpu_cap(limit: int, exact: bool) -> Iterator[None]:
     _settle_idle_process()
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     wanted = _process_bytes()["VmData"] + limit
-    resource.setrlimit(resource.RLIMIT_DATA, (wanted if soft == resource.RLIM_INFINITY else min(wanted, soft), hard))
+    if soft != resource.RLIM_INFINITY:
+        wanted = min(wanted, soft)
+    resource.setrlimit(resource.RLIMIT_DATA, (wanted, hard))
     try:
         yield
     finally:

@@ -13,13 +13,13 @@ from torch import distributed
 Value = TypeVar("Value")
 
 
-def join_on_this_node(meeting_file: Path, device: torch.device, rank: int, size: int, timeout: float) -> None:
+def join_on_this_node(rendezvous_file: Path, device: torch.device, rank: int, size: int, timeout: float) -> None:
     """Makes the process group through a file. torch's usual way listens on every interface, and asks DNS."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     for library in ("GLOO", "NCCL"):
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, meeting_file.as_uri(), timedelta(seconds=timeout), size, rank)
+    distributed.init_process_group(backend, rendezvous_file.as_uri(), timedelta(seconds=timeout), size, rank)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Ranks:
         return cls(device, distributed.get_rank(), distributed.get_world_size())
 
     def gather_numbers(self, numbers: Sequence[float]) -> torch.Tensor:
-        """One row for each rank, on the CPU."""
+        """Gives every rank's numbers as a CPU tensor of shape [ranks, numbers]."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         if self.size > 1:
@@ -47,7 +47,11 @@ class Ranks:
         return int(self.gather_numbers([number]).max())
 
     def gather_objects(self, own: Value) -> list[Value]:
-        everyones = [own] * self.size
+        gathered = [own] * self.size
         if self.size > 1:
-            distributed.all_gather_object(everyones, own)
-        return everyones
+            distributed.all_gather_object(gathered, own)
+        return gathered
+
+    def first_fault(self, own: str | None) -> str | None:
+        """Gives all ranks the fault of the first rank that has one, so that they all act alike."""
+        return next(filter(None, self.gather_objects(own)), None)

@@ -10,8 +10,8 @@ import torch
 from orchestrator.data.batches import MicroBatch, split_batch
 from orchestrator.data.examples import Examples
 from orchestrator.engine.backends.base import Backend, Result
-from orchestrator.engine.optimizer import shrink_loss_scale
 from orchestrator.engine.ranks import Ranks
+from orchestrator.engine.schedule import shrink_loss_scale
 from orchestrator.models.network import Network
 from orchestrator.models.seeded import derived_seed
 from orchestrator.spec.events import Progress
@@ -19,10 +19,12 @@ from orchestrator.spec.plan import Plan
 from orchestrator.tasks.base import LENGTHS, Batch, Objective
 
 
-class Part(NamedTuple):
+class PreparedBatch(NamedTuple):
+    """A collated micro-batch, ready to be copied to the device."""
+
     batch: Batch
     factor: float
-    """Turns its loss sum into its part of the step's mean."""
+    """Turns its loss sum into its part of the global batch's mean. It is 0 for a filler."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,16 @@ class TrainStep:
     plan: Plan
     ranks: Ranks
 
-    def share(self, indices: Sequence[int], examples: Examples) -> list[MicroBatch]:
+    def micro_batches(self, indices: Sequence[int], examples: Examples) -> list[MicroBatch]:
+        """Gives this rank's part of a global batch. All ranks get equally many micro-batches."""
         return split_batch(indices, examples.sizes, self.plan)[self.ranks.rank]
 
     def run(self, compute: Callable[[Network, Batch], Result], batch: Batch) -> Result:
-        device = self.ranks.device
-        on_device = {name: it if name == LENGTHS else it.to(device, non_blocking=True) for name, it in batch.items()}
+        """Copies the batch to the device, and runs a forward pass on it."""
+        on_device = dict(batch)
+        for name, tensor in batch.items():
+            if name != LENGTHS:  # Python reads these, and would have to wait for a GPU
+                on_device[name] = tensor.to(self.ranks.device, non_blocking=True)
         return self.backend.run(lambda network: compute(network, on_device))
 
     def loss_sum(self, batch: Batch) -> torch.Tensor:
@@ -48,24 +54,31 @@ class TrainStep:
     def results(
         self, compute: Callable[[Network, Batch], Result], indices: Sequence[int], examples: Examples
     ) -> Iterator[tuple[list[int], Result]]:
-        """Of this rank's micro-batches, each with its examples. Fillers are run and left out."""
-        for micro_batch in self.share(indices, examples):
+        """Yields the indices and the result of each of this rank's micro-batches. Fillers are run and left out."""
+        for micro_batch in self.micro_batches(indices, examples):
             result = self.run(compute, self.task.collate([examples[index] for index in micro_batch.indices]))
             if not micro_batch.filler:
                 yield micro_batch.indices, result
 
-    def prepare(self, indices: Sequence[int], examples: Examples) -> list[Part]:
-        """This rank's micro-batches, ready to be copied to the device."""
-        weight, parts = self.task.weight(examples.sizes, indices), []
-        for micro_batch in self.share(indices, examples):
+    def prepare(self, indices: Sequence[int], examples: Examples) -> list[PreparedBatch]:
+        """Collates this rank's micro-batches of a global batch."""
+        global_weight = self.task.weight(examples.sizes, indices)
+        prepared = []
+        for micro_batch in self.micro_batches(indices, examples):
             batch = self.task.collate([examples[index] for index in micro_batch.indices])
             if self.ranks.device.type == "cuda":
                 batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
-            parts.append(Part(batch, 0 if micro_batch.filler else 1 / weight))
-        return parts
+            factor = 0 if micro_batch.filler else 1 / global_weight
+            prepared.append(PreparedBatch(batch, factor))
+        return prepared
 
     def step(
-        self, parts: list[Part], rate: float, progress: Progress, seed: int, meanwhile: Callable[[], object] = bool
+        self,
+        batches: list[PreparedBatch],
+        learning_rate: float,
+        progress: Progress,
+        seed: int,
+        meanwhile: Callable[[], object] | None = None,
     ) -> tuple[float, float]:
         """Gives the loss and the gradient's norm. After an fp16 overflow the same batch is tried at a lower scale.
 
@@ -73,12 +86,20 @@ class TrainStep:
         """
         while True:
             torch.manual_seed(derived_seed(seed, progress.step, self.ranks.rank))
-            own_loss = torch.zeros((), device=self.ranks.device)
-            for batch, factor in parts:
-                self.backend.backward(part := self.loss_sum(batch) * factor, progress.loss_scale)
-                own_loss += part.detach()
-            meanwhile()
-            norm = self.backend.step(rate, progress.loss_scale)
+            own_loss = self._accumulate_gradients(batches, progress.loss_scale)
+            if meanwhile:
+                meanwhile()
+            grad_norm = self.backend.step(learning_rate, progress.loss_scale)
             loss = self.ranks.gather_numbers([own_loss.item()]).sum().item()
-            if math.isfinite(norm) or not math.isfinite(loss) or not shrink_loss_scale(progress):
-                return loss, norm
+            has_overflowed = math.isfinite(loss) and not math.isfinite(grad_norm)
+            if not has_overflowed or not shrink_loss_scale(progress):
+                return loss, grad_norm
+
+    def _accumulate_gradients(self, batches: list[PreparedBatch], loss_scale: float) -> torch.Tensor:
+        """Gives this rank's part of the loss, as a scalar on the device."""
+        own_loss = torch.zeros((), device=self.ranks.device)
+        for batch, factor in batches:
+            loss = self.loss_sum(batch) * factor
+            self.backend.backward(loss, loss_scale)
+            own_loss += loss.detach()
+        return own_loss

@@ -14,8 +14,8 @@ from orchestrator.engine.checkpointing import ShareWriter
 from orchestrator.engine.evaluation import Evaluator, evaluating
 from orchestrator.engine.kernels import KernelChoice
 from orchestrator.engine.loop import Loop, LoopHooks
-from orchestrator.engine.memory import MemoryMeter, arrange_heap, memory_cap
-from orchestrator.engine.optimizer import FUSED_ADAMW
+from orchestrator.engine.memory import MemoryMeter, configure_malloc, memory_cap
+from orchestrator.engine.optimizers.base import OffloadKernel, update_rule_of
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.step import TrainStep
 from orchestrator.models.loading import ModelLoader
@@ -32,56 +32,89 @@ from orchestrator.tasks.end_of_turn import require_learnable_stop
 from orchestrator.tasks.objectives import objective_for
 
 
+def _never() -> bool:
+    return False
+
+
 def train_worker(
-    assignment: Assignment, device: torch.device, emit: Listener, stop_requested: Callable[[], bool] = bool
+    assignment: Assignment, device: torch.device, emit: Listener, stop_requested: Callable[[], bool] = _never
 ) -> None:
-    """With several workers or a ZeRO stage, torch's process group must exist. The data must be on this node."""
-    job, plan, ranks = assignment.job, assignment.plan, Ranks.of_process_group(device)
-    tell = emit if ranks.rank == 0 else ignore
-    tell(Phase(title="Loading the model"))
-    loader, tokenizer, folder = ModelLoader(job, tell), tokenizer_for(job), RunFolder(job.output.path)
+    """Trains and saves the model.
+
+    With several workers or a ZeRO stage, torch's process group must exist. The data must be on this node.
+    """
+    job = assignment.job
+    plan = assignment.plan
+    ranks = Ranks.of_process_group(device)
+    emit_once = emit if ranks.rank == 0 else ignore
+    folder = RunFolder(job.output.path)
+
+    emit_once(Phase(title="Loading the model"))
+    loader = ModelLoader(job, emit_once)
+    tokenizer = tokenizer_for(job)
     stops = stop_tokens(job, tokenizer, assignment.data.prompt_form)
     if assignment.data.prompt_form == "chat" and not assignment.resume_from:
         require_learnable_stop(job, loader.model, tokenizer)
-    import_what_idles(assignment)
+    load_idle_process(assignment)
+
     with ExitStack() as stack:
         writer = stack.enter_context(closing(ShareWriter(folder.checkpoints, ranks, emit)))
-        arrange_heap(device, plan, is_capped=job.resources.device_memory is not None)
+        configure_malloc(device, plan, is_capped=job.resources.device_memory is not None)
         stack.enter_context(memory_cap(device, job.resources.device_memory))
         meter = MemoryMeter(device)
-        backend = stack.enter_context(closing(load_backend(loader, job, plan, ranks, tell)))
+        backend = stack.enter_context(closing(load_backend(loader, job, plan, ranks, emit_once)))
         with evaluating(backend.network):
             backend.run(lambda network: verify(network, device, plan.packing))
+
         train_step = TrainStep(objective_for(job, loader.model.config, plan.packing), backend, plan, ranks)
-        evaluator = Evaluator(job, train_step, tokenizer, stops, tell)
-        if Loop(assignment, train_step, LoopHooks(tell, stop_requested, writer, meter, evaluator)).run():
-            tell(Phase(title="Saving the model"))
-            with explaining_storage(folder.model):
-                save_model(loader.model, job.model, folder.model, backend.whole, writes=ranks.rank == 0)
-                if ranks.rank == 0:
-                    save_companions(loader.model, job, tokenizer, assignment.data.prompt_form, folder.model)
-            tell(ModelSaved(peak_memory_bytes=ranks.largest(meter.peak_bytes())))
+        evaluator = Evaluator(job, train_step, tokenizer, stops, emit_once)
+        hooks = LoopHooks(emit_once, stop_requested, writer, meter, evaluator)
+        has_finished = Loop(assignment, train_step, hooks).run()
+        if not has_finished:
+            return
+
+        emit_once(Phase(title="Saving the model"))
+        with explaining_storage(folder.model):
+            save_model(loader.model, job.model, folder.model, backend.whole, writes=ranks.rank == 0)
+            if ranks.rank == 0:
+                save_companions(loader.model, job, tokenizer, assignment.data.prompt_form, folder.model)
+        emit_once(ModelSaved(peak_memory_bytes=ranks.largest(meter.peak_bytes())))
 
 
-def import_what_idles(assignment: Assignment) -> None:
+def load_idle_process(assignment: Assignment) -> None:
+    """Loads the libraries that count as part of the idle process, before memory is measured or capped."""
     if assignment.plan.zero:
-        importlib.import_module("orchestrator.engine.backends.zero")  # its code is part of the idle process
-    Examples(assignment.data.train.shards)  # so are the threads and imports that Arrow needs to read these
+        importlib.import_module("orchestrator.engine.backends.zero")
+    Examples(assignment.data.train.shards)  # starts the threads and imports that Arrow needs to read these
 
 
 def load_backend(loader: ModelLoader, job: Job, plan: Plan, ranks: Ranks, emit: Listener = ignore) -> Backend:
+    """Loads the weights, builds the optimizer, and sets up the plan's kernels and gradient checkpointing."""
+    choice = KernelChoice(plan, ranks, loader.dtype, emit)
+    offload_kernel = _offload_kernel(job, choice)
     backend: Backend
-    choice, kernels = KernelChoice(plan, ranks, loader.dtype, emit), []
     if plan.zero:
-        from orchestrator.engine.backends import cpu_adam, zero
+        from orchestrator.engine.backends.zero import ZeroBackend  # importing DeepSpeed takes seconds
 
-        is_wanted = plan.offload_optimizer != "none" and plan.kernels != "reference"
-        applies = is_wanted and all(ranks.gather_objects(cpu_adam.is_installed()))
-        kernels = [cpu_adam.NAME] * (applies and choice.passes(cpu_adam.NAME, cpu_adam.fault_of_cpu_adam))
-        backend = zero.ZeroBackend(loader, job, plan, ranks, cpu_adam.DeepSpeedCPUAdam if kernels else FUSED_ADAMW)
+        backend = ZeroBackend(loader, job, plan, ranks, offload_kernel.build if offload_kernel else None)
     else:
         backend = PlainBackend(loader.load(ranks.device), job.train, ranks)
-    if kernels := choice.equip(backend.network) + kernels:
+    kernels = choice.equip(backend.network)
+    if offload_kernel:
+        kernels.append(offload_kernel.name)
+    if kernels:
         emit(Notice(message=f"Kernels: {', '.join(kernels)}."))
     backend.network.recompute(plan.recompute)
     return backend
+
+
+def _offload_kernel(job: Job, choice: KernelChoice) -> OffloadKernel | None:
+    """Gives the optimizer's kernel for offloaded state, if the plan has a use for it and it works on every rank."""
+    find_kernel = update_rule_of(job.train.optimizer).offload_kernel
+    if find_kernel is None or choice.plan.offload_optimizer == "none" or choice.plan.kernels == "reference":
+        return None
+    kernel = find_kernel()
+    is_everywhere = all(choice.ranks.gather_objects(kernel is not None))
+    if kernel and is_everywhere and choice.passes(kernel.name, kernel.fault):
+        return kernel
+    return None

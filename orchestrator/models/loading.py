@@ -144,7 +144,7 @@ class ModelLoader:
         if config_has_separate_head(twin.config):
             untie_head(twin)
         drawn = random_weights(twin, job.train.seed, new)
-        if not decoder_head(twin) or job.train.optimizer.type == "adafactor":  # which would barely move zeros
+        if not decoder_head(twin) or job.train.optimizer.kind.scales_with_weight:
             return drawn
         # A decoder's hidden states are large, so a drawn head starts out sure of wrong labels.
         zeroed = set(head_parameters(twin))

@@ -11,7 +11,9 @@ from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.spec.units import MIB
 
 _LARGEST_SMALL = MIB  # smaller tensors have a pool of their own, in which little is lost
-_OWN_SEGMENT_FROM, _SHARED_SEGMENT, _SEGMENT_STEP = 10 * MIB, 20 * MIB, 2 * MIB
+_OWN_SEGMENT_FROM = 10 * MIB
+_SHARED_SEGMENT = 20 * MIB
+_SEGMENT_STEP = 2 * MIB
 
 
 class CachingAllocator:
@@ -27,7 +29,10 @@ class CachingAllocator:
 
     def allocate(self, size: int) -> int:
         position = bisect_left(self._free, (size, 0))
-        address = self._free[position][1] if position < len(self._free) else self._new_segment(size)
+        if position < len(self._free):
+            _, address = self._free[position]
+        else:
+            address = self._new_segment(size)
         rest = self._take(address) - size
         if rest > _LARGEST_SMALL:
             self._give(address + size, rest)
@@ -66,11 +71,12 @@ class CachingAllocator:
 
 
 def cached_bytes(timeline: Timeline) -> int:
-    """By how much the segments that a pass leaves reserved exceed the most that it has alive at once."""
-    allocator, level, peak = CachingAllocator(), 0, 0
+    """Tells by how much the segments that a pass leaves reserved exceed the most that it has alive at once."""
+    allocator = CachingAllocator()
+    level = peak = 0
     alive: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by size: each tensor's name and address
-    for stretch in timeline:
-        for name, change in stretch.storages:
+    for interval in timeline:
+        for name, change in interval.storages:
             if change > _LARGEST_SMALL:
                 alive[change].append((name, allocator.allocate(change)))
                 level += change

@@ -1,4 +1,4 @@
-"""Will it fit, how, how long, and what else would?"""
+"""The answer of `plan`: whether the job fits, under which plan, how long it takes, and what else would fit."""
 
 from collections.abc import Sequence
 
@@ -17,17 +17,19 @@ def answer(
     problem: PlanningProblem, machines: Machines | None, auto_precision: bool, exact_lengths: bool, notes: Sequence[str]
 ) -> Answer:
     fitting = first_choice(problem) if problem.anything_fits() else None
-    plan, traced_model, train = fitting or problem.nearest_miss(), problem.forecaster.traced_model, problem.job.train
+    plan = fitting or problem.nearest_miss()
+    train = problem.job.train
+    traced_model = problem.traced_model
     inventory = traced_model.inventory
     steps = train.total_steps(len(problem.sizes)) if exact_lengths else train.steps
-    step_seconds = problem.speedometer.step_seconds(plan)
+    step_seconds = problem.timing.step_seconds(plan)
     return Answer(
         fits=fitting is not None,
         tight=problem.is_tight(plan),
         plan=plan,
         reason=why_chosen(problem, plan) if fitting else why_nothing_fits(problem),
         memory=memory_of(problem, plan),
-        hardware=_in_words(problem),
+        hardware=_describe_hardware(problem),
         precision=train.precision,
         kernels=_kernels(problem, plan),
         parameters=sum(traced_model.stored_elements),
@@ -36,14 +38,15 @@ def answer(
         steps=steps,
         estimated_step_seconds=step_seconds,
         estimated_seconds=steps and steps * step_seconds,
-        checkpoint_bytes=(inventory.master + inventory.moments) * inventory.trained_elements + inventory.factored_bytes,
+        checkpoint_bytes=inventory.checkpoint_bytes,
         suggestions=[] if fitting else suggestions(problem, machines, auto_precision),
         notes=[*notes, *filter(None, [untraced_note(problem)])],
     )
 
 
 def memory_of(problem: PlanningProblem, plan: Plan) -> Memory:
-    forecast, (device, host) = problem.forecaster.forecast(plan), problem.demands(plan)
+    forecast = problem.forecaster.forecast(plan)
+    device, host = problem.memory_needs(plan)
     parts = {part: size for part, size in vars(forecast.peak).items() if part != "buffers"}
     capped = problem.predicted_bytes(plan)
     on_device = capped + forecast.runtime_bytes
@@ -61,14 +64,20 @@ def memory_of(problem: PlanningProblem, plan: Plan) -> Memory:
 
 
 def _kernels(problem: PlanningProblem, plan: Plan) -> list[str]:
-    forecaster = problem.forecaster
-    of_each_card = (forecaster.traced_model.chosen_kernels(kind, Setting.of(plan)) for kind in forecaster.kernels)
-    names = [[kernel.name for kernel in kernels] for kernels in of_each_card]
-    return [name for name in names[0] if all(name in others for others in names)]
+    """Names the kernels that every kind of card in the cluster would use."""
+    of_each_tier = []
+    for tier in problem.forecaster.kernel_tiers:
+        kernels = problem.traced_model.chosen_kernels(tier, Setting.of(plan))
+        of_each_tier.append([kernel.name for kernel in kernels])
+    return [name for name in of_each_tier[0] if all(name in names for names in of_each_tier)]
 
 
-def _in_words(problem: PlanningProblem) -> str:
-    nodes, device = problem.hardware.nodes, problem.hardware.smallest_device
-    workers = f"{problem.workers} × {device.name}" + (" worker" if device.kind == "cpu" else "")
+def _describe_hardware(problem: PlanningProblem) -> str:
+    nodes = problem.hardware.nodes
+    device = problem.hardware.smallest_device
+    workers = f"{problem.workers} × {device.name}"
+    if device.kind == "cpu":
+        workers += " worker"
+    where = "1 node" if len(nodes) == 1 else f"{len(nodes)} nodes"
     memory = format_bytes(min(node.host_memory_bytes for node in nodes))
-    return f"{workers} on {len(nodes)} node{'s' if len(nodes) > 1 else ''} with {memory} of RAM"
+    return f"{workers} on {where} with {memory} of RAM"

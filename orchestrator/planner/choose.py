@@ -23,7 +23,7 @@ def choose_plan(resolved: ResolvedJob, hardware: Hardware, workers: int, failed:
     """Gives the plan for the next attempt. `failed` are plans that really ran out of memory."""
     problem = PlanningProblem(resolved, hardware, workers)
     plan = leaner_than(problem, failed) if failed else first_choice(problem)
-    if plan is None and not failed and problem.forecaster.traced_model.untraceable:
+    if plan is None and not failed and problem.traced_model.untraceable:
         plan = problem.nearest_miss()  # a rule of thumb is no ground for a refusal
     if plan is None:
         raise DoesNotFitError(refusal(problem, failed))
@@ -34,7 +34,7 @@ def choose_plan(resolved: ResolvedJob, hardware: Hardware, workers: int, failed:
 
 
 def first_choice(problem: PlanningProblem) -> Plan | None:
-    """The fastest that fits with a margin, compiled if that should repay its minutes. A CPU gains nothing by it."""
+    """Gives the fastest plan that fits with a margin. On a GPU it is compiled, if that should repay its minutes."""
     plan = problem.safest_fastest()
     if plan is None or problem.hardware.kind != "cuda" or not repays_compiling(problem, plan):
         return plan
@@ -42,58 +42,64 @@ def first_choice(problem: PlanningProblem) -> Plan | None:
 
 
 def compiled_instead(problem: PlanningProblem, plan: Plan) -> Plan | None:
-    """It may differ in more than that, as compiled layers need other memory, and stage 3 cannot have them."""
+    """Gives the best compiled plan, unless it is worse. Compiled layers need other memory, and rule out stage 3."""
     if not can_be_compiled(problem, problem.job.plan):
         return None
     try:
         compiled = problem.with_job(problem.job.replace({"plan.compile": True})).safest_fastest()
-    except JobError:  # other pins need stage 3
+    except JobError:  # other fixed settings need stage 3
         return None
     if compiled is None or (problem.is_tight(compiled) and not problem.is_tight(plan)):
         return None
-    rank = problem.speedometer.rank
+    rank = problem.timing.rank
     return compiled if rank(compiled) <= _GAIN_OF_COMPILING * rank(plan) else None
 
 
 def can_be_compiled(problem: PlanningProblem, plan: Plan | FixedSettings) -> bool:
-    """Whether the job leaves that choice open, and this model and plan are of a kind that it is tested on."""
+    """Tells whether the job leaves that choice open, and this model and plan are of a kind that it is tested on."""
     job = problem.job
-    is_tested = problem.forecaster.traced_model.has_own_attention and job.model.quantization == "none"
+    is_tested = problem.traced_model.has_own_attention and job.model.quantization == "none"
     is_open = job.plan.compile is None and plan.kernels != "reference"
     return is_tested and is_open and not why_invalid(job, plan.model_copy(update={"compile": True}))
 
 
 def repays_compiling(problem: PlanningProblem, plan: Plan) -> bool:
     steps = problem.job.train.total_steps(len(problem.sizes))
-    return steps * problem.speedometer.step_seconds(plan) >= _SECONDS_THAT_REPAY_COMPILING
+    return steps * problem.timing.step_seconds(plan) >= _SECONDS_THAT_REPAY_COMPILING
 
 
 def leaner_than(problem: PlanningProblem, failed: Sequence[Plan]) -> Plan | None:
-    """The fastest plan that needs clearly less than all that failed; failing that, the leanest, if it needs less."""
+    """Gives the fastest plan that needs clearly less than all that failed, or else the leanest, if it needs less."""
     forecast = problem.forecaster.forecast
-    suspects = [(forecast(plan), ran_out_on_host(problem, plan)) for plan in failed]
+    failures = [(forecast(plan), ran_out_on_host(problem, plan)) for plan in failed]
 
     def share_of_failed(plan: Plan) -> float:
         own = forecast(plan)
-        return max(
-            own.worker_host_bytes / other.worker_host_bytes if on_host else own.least_bytes / other.least_bytes
-            for other, on_host in suspects
-        )
+        shares = []
+        for other, on_host in failures:
+            if on_host:
+                shares.append(own.worker_host_bytes / other.worker_host_bytes)
+            else:
+                shares.append(own.least_bytes / other.least_bytes)
+        return max(shares)
 
     def is_worth_a_try(plan: Plan) -> bool:
+        if not problem.fits(plan) and not problem.traced_model.untraceable:
+            return False
         own = forecast(plan)
-        return (problem.fits(plan) or bool(problem.forecaster.traced_model.untraceable)) and all(
-            own.least_bytes < other.least_bytes or (on_host and own.worker_host_bytes < other.worker_host_bytes)
-            for other, on_host in suspects
-        )
+        for other, on_host in failures:
+            relieves_the_host = on_host and own.worker_host_bytes < other.worker_host_bytes
+            if own.least_bytes >= other.least_bytes and not relieves_the_host:
+                return False
+        return True
 
     clearly_leaner = problem.safest_fastest(lambda plan: share_of_failed(plan) <= STEP_DOWN)
     return clearly_leaner or min(filter(is_worth_a_try, problem.leanest), key=share_of_failed, default=None)
 
 
 def ran_out_on_host(problem: PlanningProblem, plan: Plan) -> bool:
-    """A guess: it offloads, and was to fill the host more than the GPU."""
-    device, host = problem.demands(plan)
+    """Guesses that it was RAM that ran out, if the plan offloads and was to fill the host more than the GPU."""
+    device, host = problem.memory_needs(plan)
     offloads = plan.offload_optimizer != "none" or plan.offload_parameters != "none"
     return problem.hardware.kind != "cpu" and offloads and host.fill > device.fill
 
@@ -105,7 +111,8 @@ def refusal(problem: PlanningProblem, failed: Sequence[Plan]) -> str:
         problem = replace(problem, proven_ceiling=int(least * STEP_DOWN))
     else:
         verdict = f"the job does not fit: {why_nothing_fits(problem)}."
-    if not (advice := suggestions(problem)):
+    advice = suggestions(problem)
+    if not advice:
         return f"{verdict} Use a smaller model, or more memory (see resources.device_memory)."
     lines = (suggestion.model_copy(update={"hardware": {}}).describe() for suggestion in advice)  # `run` has no --gpu
     return "\n  - ".join([f"{verdict} It should fit if you", *lines])

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from orchestrator.data.batches import hard_micro_batches
 from orchestrator.data.examples import Sizes
-from orchestrator.engine.generation import room_for_answers
+from orchestrator.engine.generation import max_new_tokens_for
 from orchestrator.models.kernel_api.kernel import Setting
-from orchestrator.planner import overhead
+from orchestrator.planner import device_profile, overhead
 from orchestrator.planner.allocator import cached_bytes
 from orchestrator.planner.sharding import sharding_of
 from orchestrator.planner.sharding.base import Sharding, Usage, largest_of
 from orchestrator.planner.traced_model import RowShape, Shape, TracedModel, shape_of, traced_model_of
-from orchestrator.planner.tracing.gpu_kernels import Kernels, kernels_of
+from orchestrator.planner.tracing.gpu_kernels import KernelTier, kernel_tier_of
 from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
@@ -25,7 +25,7 @@ from orchestrator.spec.plan import Plan
 @dataclass(frozen=True)
 class Forecast:
     phases: dict[str, Usage]
-    """Live tensors on a device, at the peak of each."""
+    """The live tensors on a device, at the peak of each phase."""
     least_bytes: int
     """The lowest `resources.device_memory` under which it runs."""
     unbounded_bytes: int
@@ -51,18 +51,29 @@ class Forecast:
 
 class _Pass(NamedTuple):
     timeline: Timeline
-    fullest: Usage
+    peak: Usage
+
+
+class _WorstShapes(NamedTuple):
+    """The micro-batches that may need most memory, in each kind of pass."""
+
+    trained: list[Shape]
+    scored: list[Shape]
+    generated: list[Shape]
 
 
 class Forecaster:
-    """`job` has its defaults written out and its precision settled."""
+    """Predicts the memory of any plan for one job on some hardware."""
 
     def __init__(self, job: Job, hardware: Hardware, sizes: Sizes, eval_sizes: Sequence[Sizes] = ()) -> None:
-        self._job, self._sizes, self._eval_sizes = job, sizes, eval_sizes
-        self._on_gpu = hardware.kind != "cpu"
-        self.kernels: list[Kernels] = sorted({kernels_of(node.device) for node in hardware.nodes})
+        self._job = job
+        self._sizes = sizes
+        self._eval_sizes = eval_sizes
+        self.device = device_profile.profile_of(hardware)
+        self.kernel_tiers: list[KernelTier] = sorted({kernel_tier_of(node.device) for node in hardware.nodes})
         self.forecast = cache(self._forecast)
-        self._floor, self._shapes = cache(self._without_activations), cache(self._hard_shapes)
+        self._floor = cache(self._without_activations)
+        self._shapes = cache(self._worst_shapes)
         self._cached_bytes: dict[int, int] = {}
 
     @cached_property
@@ -70,30 +81,31 @@ class Forecaster:
         return traced_model_of(self._job)
 
     def floor(self, plan: Plan) -> Forecast:
-        """Without activations, and so without a trace."""
+        """Gives a lower bound. It leaves out the activations, and so needs no trace."""
         any_split = {"micro_batch": 1, "micro_batch_tokens": 1, "recompute": 0.0, "accumulation": 1}
         return self._floor(plan.model_copy(update=any_split))
 
     def _without_activations(self, plan: Plan) -> Forecast:
-        return self._over_all_phases(sharding_of(self.traced_model.inventory, plan, self._on_gpu), [], [])
+        return self._over_all_phases(sharding_of(self.traced_model.inventory, plan, self.device), [], [])
 
     def _forecast(self, plan: Plan) -> Forecast:
-        sharding = sharding_of(self.traced_model.inventory, plan, self._on_gpu)
+        sharding = sharding_of(self.traced_model.inventory, plan, self.device)
         return self._over_all_phases(sharding, list(self._training(sharding)), list(self._evaluation(sharding)))
 
     def _over_all_phases(self, sharding: Sharding, training: list[_Pass], evaluation: list[_Pass]) -> Forecast:
         resident = sharding.resident()
         phases = {
-            "training": largest_of([resident + sharding.update(), *(each.fullest for each in training)]),
-            "evaluation": largest_of([resident, *(each.fullest for each in evaluation)]),
+            "training": largest_of([resident + sharding.update(), *(each.peak for each in training)]),
+            "evaluation": largest_of([resident, *(each.peak for each in evaluation)]),
             "saving": resident + sharding.saving(),
         }
-        if self._on_gpu:
+        if self.device is device_profile.GPU:
             return self._on_a_gpu(sharding, phases, [*training, *evaluation])
         return self._on_the_cpu(sharding, phases)
 
     def _on_a_gpu(self, sharding: Sharding, phases: dict[str, Usage], passes: list[_Pass]) -> Forecast:
-        offloaded, (loading, reading) = sharding.offloaded(), self._loading(sharding)
+        offloaded = sharding.offloaded()
+        loading, reading = self._loading(sharding)
         phases = {"loading": loading} | phases
         on_host = max(offloaded.total + overhead.upload(self._job), offloaded.weights + reading)
         least = math.ceil(largest_of(phases.values()).total * (1 + overhead.GPU_ALLOCATOR_SLACK))
@@ -108,42 +120,51 @@ class Forecaster:
         )
 
     def _reserved_for(self, one: _Pass, sharding: Sharding) -> int:
-        key = id(one.timeline)  # the subject keeps each timeline
+        key = id(one.timeline)  # the traced model keeps each timeline
         if key not in self._cached_bytes:
             self._cached_bytes[key] = cached_bytes(one.timeline)
-        return sharding.in_all_pools(one.timeline, one.fullest) + self._cached_bytes[key]
+        return sharding.in_all_pools(one.timeline, one.peak) + self._cached_bytes[key]
 
     def _on_the_cpu(self, sharding: Sharding, phases: dict[str, Usage]) -> Forecast:
         """Here offload moves nothing out of the worker's RAM."""
-        plan, offloaded, (loading, _) = sharding.plan, sharding.offloaded(), self._loading(sharding)
+        plan = sharding.plan
+        offloaded = sharding.offloaded()
+        loading, _ = self._loading(sharding)
         phases = {name: usage + offloaded for name, usage in phases.items()}
         phases = {"loading": loading + Usage(weights=offloaded.weights)} | phases
         tensors = largest_of(phases.values()).total
-        needed = tensors + overhead.cpu_scratch(plan, self.traced_model.modules) + overhead.upload(self._job)
-        error = overhead.CPU_ERROR
+        needed = tensors + device_profile.cpu_scratch(plan, self.traced_model.modules) + overhead.upload(self._job)
+        error = device_profile.CPU_ERROR
         if not (self._job.resources.device_memory or plan.trades_speed_for_memory):
             passing = tensors - (sharding.resident() + offloaded).total
-            needed, error = needed + math.ceil(overhead.HEAP_SLACK * passing), overhead.HEAP_ERROR
-        return Forecast(phases, needed, needed, 0, error, overhead.IDLE_CPU_WORKER + needed, Usage())
+            needed += math.ceil(device_profile.HEAP_SLACK * passing)
+            error = device_profile.HEAP_ERROR
+        return Forecast(
+            phases,
+            least_bytes=needed,
+            unbounded_bytes=needed,
+            runtime_bytes=0,
+            error=error,
+            worker_host_bytes=overhead.IDLE_CPU_WORKER + needed,
+            offloaded=Usage(),
+        )
 
     def _training(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
-        for shape in self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)[0]:
-            for kernels in self.kernels:
-                timeline = self.traced_model.training(shape, plan.recompute, kernels, Setting.of(plan))
-                yield _Pass(timeline, sharding.fullest(timeline, accumulating=plan.accumulation > 1))
+        for shape in self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing).trained:
+            for tier in self.kernel_tiers:
+                timeline = self.traced_model.training(shape, plan.recompute, tier, Setting.of(plan))
+                yield _Pass(timeline, sharding.peak(timeline, accumulating=plan.accumulation > 1))
 
     def _evaluation(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
         _, scored, generated = self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
-        for kernels in self.kernels:
-            timelines = [self.traced_model.evaluation(shape, kernels, Setting.of(plan)) for shape in scored]
-            timelines += [self.traced_model.generation(shape, kernels, Setting.of(plan)) for shape in generated]
-            yield from (_Pass(timeline, sharding.fullest(timeline)) for timeline in timelines)
+        for tier in self.kernel_tiers:
+            timelines = [self.traced_model.evaluation(shape, tier, Setting.of(plan)) for shape in scored]
+            timelines += [self.traced_model.generation(shape, tier, Setting.of(plan)) for shape in generated]
+            yield from (_Pass(timeline, sharding.peak(timeline)) for timeline in timelines)
 
-    def _hard_shapes(self, workers: int, rows: int, tokens: int, packing: bool) -> tuple[list[Shape], ...]:
-        """The micro-batches that are trained on, scored and answered."""
-
+    def _worst_shapes(self, workers: int, rows: int, tokens: int, packing: bool) -> _WorstShapes:
         def hard(count: int, sizes: Sizes, packing: bool = packing) -> list[Shape]:
             plan = Plan(workers=workers, micro_batch=rows, micro_batch_tokens=tokens, packing=packing)
             batches = hard_micro_batches(count, sizes, plan)
@@ -151,29 +172,37 @@ class Forecaster:
 
         scored = [shape for sizes in self._eval_sizes for shape in hard(len(sizes), sizes)]
         generated = []
-        if (count := self._job.output.eval_generate) and self._eval_sizes and not self._job.task.has_labels:
+        count = self._job.output.eval_generate
+        if count and self._eval_sizes and not self._job.task.has_labels:
             first = self._eval_sizes[0]
             asked = Sizes(first.length[:count], first.target_length[:count], first.weight[:count], first.sequences)
-            new = room_for_answers(int(asked.weight.max()))
+            new = max_new_tokens_for(int(asked.weight.max()))
             generated = [_answered(shape, new) for shape in hard(count, asked, packing=False)]
-        return hard(self._job.train.batch_size, self._sizes), scored, generated
+        return _WorstShapes(hard(self._job.train.batch_size, self._sizes), scored, generated)
 
     def _loading(self, sharding: Sharding) -> tuple[Usage, int]:
-        """The device's peak, and the RAM that reading one weight takes. Each is read, converted and then sharded."""
+        """Gives the device's peak, and the RAM that reading one weight takes. Each is read, converted, then sharded."""
         stored_dtype = self.traced_model.config.dtype
         drawn = self._job.model.init == "random"
         stored_size = 5 if drawn else getattr(stored_dtype, "itemsize", 4)  # drawn in fp32, and checked with a mask
-        kept, peak = 0, (0, 0)
+        kept = 0
+        peak = Usage()
         for weight, elements in zip(sharding.inventory.weights, self.traced_model.stored_elements, strict=True):
             kept += sharding.kept_of(weight)
-            whole = weight.nbytes if sharding.plan.zero == 3 else 0
-            is_copied = not self._on_gpu and stored_size * elements != weight.nbytes
-            peak = max(peak, (kept, whole + is_copied * stored_size * elements), key=sum)
-        on_device = largest_of([sharding.setup(), Usage(weights=peak[0], buffers=peak[1])])
+            passing = weight.nbytes if sharding.plan.zero == 3 else 0
+            if not self.device.has_own_memory and stored_size * elements != weight.nbytes:
+                passing += stored_size * elements  # it is converted in a copy
+            if kept + passing > peak.total:
+                peak = Usage(weights=kept, buffers=passing)
+        on_device = largest_of([sharding.setup(), peak])
         return on_device, (stored_size + sharding.itemsize) * max(self.traced_model.stored_elements)
 
 
 def _answered(shape: Shape, new_tokens: int) -> Shape:
+    """Gives the shape of these examples' prompts, each followed by a generated answer."""
     if shape[0].target_length:
-        return (RowShape(max(row.length for row in shape), new_tokens, 0),) * len(shape)
-    return (RowShape(max((row.length - row.weight) // row.sequences for row in shape) + new_tokens, 0, 0),) * len(shape)
+        longest = RowShape(max(row.length for row in shape), new_tokens, 0)
+    else:
+        prompt_tokens = max((row.length - row.weight) // row.sequences for row in shape)
+        longest = RowShape(prompt_tokens + new_tokens, 0, 0)
+    return (longest,) * len(shape)

@@ -60,13 +60,14 @@ _MEMORY = re.compile(r"(?<![a-z0-9.])(\d+(?:\.\d+)?) ?(?:gib|gb|g)\b")
 
 
 def find_card(spelling: str) -> tuple[Card, str | None]:
-    """The card, and what had to be assumed about it."""
+    """Gives the card, and what had to be assumed about it."""
     text = spelling.casefold().replace("_", " ")
     if exact := [card for card in CARDS if _key(text) in _spellings(card)]:
         return exact[0], None
     memory = _MEMORY.search(text)
     family = [card for card in CARDS if _key(_MEMORY.sub("", text)) == _family(card)]
-    if memory and (gib := float(memory[1])) >= 1:
+    gib = float(memory[1]) if memory else 0
+    if gib >= 1:
         like = family[0] if family else _nearest(gib, [card for card in CARDS if card.half == "bf16"])
         card = like._replace(name=spelling, nominal_gib=gib, usable_gib=gib * _USABLE_SHARE)
         return card, (
@@ -82,7 +83,7 @@ def find_card(spelling: str) -> tuple[Card, str | None]:
 
 
 def card_like(device: Device) -> Card:
-    """For the speed of a GPU that a node has told of."""
+    """Gives the card whose speeds stand for those of a probed GPU."""
     family = [card for card in CARDS if _key(_MEMORY.sub("", device.name.casefold())) == _family(card)]
     same_generation = [card for card in CARDS if card.device.bf16 == device.bf16]
     return _nearest(device.memory_bytes / GIB, family or same_generation)

@@ -29,11 +29,12 @@ class Machines:
 
     @property
     def hardware(self) -> Hardware:
-        counts = (len(range(node, self.gpus, self.nodes)) for node in range(self.nodes))
-        device, memory = self.card.device, self.host_memory
-        return Hardware(
-            nodes=[Node(device=device, slots=n, cpus=n * _CPUS_FOR_A_GPU, host_memory_bytes=memory) for n in counts]
-        )
+        nodes = []
+        for number in range(self.nodes):
+            gpus = len(range(number, self.gpus, self.nodes))  # they are dealt out evenly
+            cpus = gpus * _CPUS_FOR_A_GPU
+            nodes.append(Node(device=self.card.device, slots=gpus, cpus=cpus, host_memory_bytes=self.host_memory))
+        return Hardware(nodes=nodes)
 
 
 def most_workers_on(node: Node, hardware: Hardware, workers: int) -> int:

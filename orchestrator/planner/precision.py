@@ -20,6 +20,8 @@ def settle_precision(job: Job, config: PreTrainedConfig, hardware: Hardware, emi
     if asked == "fp16" and overflows:
         message = f"{config.model_type} models often give NaN in fp16. Prefer train.precision: bf16 or fp32."
         emit(Notice(message=message, warning=True))
-    elif slow := [device.name for device in devices if asked != "fp32" and not getattr(device, asked)]:
-        emit(Notice(message=f"{slow[0]} may only emulate {asked}, which is slower than fp32.", warning=True))
+    elif asked != "fp32":
+        slow = [device.name for device in devices if not getattr(device, asked)]
+        if slow:
+            emit(Notice(message=f"{slow[0]} may only emulate {asked}, which is slower than fp32.", warning=True))
     return asked

@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 from orchestrator.data.examples import Sizes
 from orchestrator.data.resolved import ResolvedJob
 from orchestrator.planner.forecast import Forecast, Forecaster
-from orchestrator.planner.ladder import valid_plans
 from orchestrator.planner.machines import most_workers_on
-from orchestrator.planner.speed import Speedometer
+from orchestrator.planner.search_space import candidate_plans
+from orchestrator.planner.speed import StepTiming
+from orchestrator.planner.traced_model import TracedModel
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
@@ -50,14 +51,14 @@ class MemoryNeed(NamedTuple):
 
 
 class MemoryNeeds(NamedTuple):
-    """On the smallest device, and on the fullest node."""
+    """What a plan needs on the smallest device, and on the fullest node."""
 
     device: MemoryNeed
     host: MemoryNeed
 
     @property
     def tightest(self) -> MemoryNeed:
-        return max(self, key=lambda demand: demand.fill)
+        return max(self, key=lambda need: need.fill)
 
 
 @dataclass(frozen=True)
@@ -90,78 +91,99 @@ class PlanningProblem:
     def forecaster(self) -> Forecaster:
         return Forecaster(self.job, self.hardware, self.sizes, self.eval_sizes)
 
-    @cached_property
-    def speedometer(self) -> Speedometer:
-        return Speedometer(self.job, self.hardware, self.workers, self.sizes, self.forecaster)
+    @property
+    def traced_model(self) -> TracedModel:
+        return self.forecaster.traced_model
 
     @cached_property
-    def ladder(self) -> list[Plan]:
+    def timing(self) -> StepTiming:
+        return StepTiming(self.job, self.hardware, self.workers, self.sizes, self.forecaster)
+
+    @cached_property
+    def candidates(self) -> list[Plan]:
         """All valid plans, fastest first."""
-        return sorted(self._plans, key=self.speedometer.rank) if len(self._plans) > 1 else self._plans
+        if len(self._plans) == 1:  # ranking would take a trace
+            return self._plans
+        return sorted(self._plans, key=self.timing.rank)
 
     @cached_property
     def leanest(self) -> list[Plan]:
         """No other plan needs less of either memory than all of these."""
-        by_gathering = sorted(self._leanest_of_family.values(), key=lambda plan: plan.gathering, reverse=True)
-        return sorted({(plan.placement, plan.accumulation > 1): plan for plan in by_gathering}.values(), key=size_of)
+        leanest = {}
+        for plan in sorted(self._leanest_of_group.values(), key=lambda plan: plan.gathering, reverse=True):
+            leanest[plan.placement, plan.accumulation > 1] = plan
+        return sorted(leanest.values(), key=micro_batch_size)
 
     @cached_property
-    def _leanest_of_family(self) -> dict[tuple, Plan]:
-        by_size = sorted(self._plans, key=lambda plan: (-plan.recompute, *size_of(plan)), reverse=True)
-        return {_family(plan): plan for plan in by_size}
+    def _leanest_of_group(self) -> dict[tuple, Plan]:
+        largest_first = sorted(self._plans, key=lambda plan: (-plan.recompute, *micro_batch_size(plan)), reverse=True)
+        return {_group(plan): plan for plan in largest_first}
 
     @cached_property
     def _plans(self) -> list[Plan]:
-        on_gpu = self.hardware.kind != "cpu"
-        return valid_plans(self.job, self.workers, self.sizes, self.forecaster.traced_model, on_gpu, self.eval_sizes)
+        return candidate_plans(
+            self.job, self.workers, self.sizes, self.traced_model, self.forecaster.device, self.eval_sizes
+        )
 
     @cached_property
     def _node_kinds(self) -> set[tuple[int, int]]:
-        """Workers and RAM."""
+        """The number of workers and the RAM of each kind of node."""
         nodes = {(node.slots, node.host_memory_bytes): node for node in self.hardware.nodes}.values()
         return {(most_workers_on(node, self.hardware, self.workers), node.host_memory_bytes) for node in nodes}
 
-    def demands(self, plan: Plan) -> MemoryNeeds:
-        return self._demands(self.forecaster.forecast(plan))
+    def memory_needs(self, plan: Plan) -> MemoryNeeds:
+        return self._needs_of(self.forecaster.forecast(plan))
 
-    def _demands(self, forecast: Forecast) -> MemoryNeeds:
-        allowed, runtime = self.job.resources, forecast.runtime_bytes
-        needed, wanted = forecast.least_bytes, forecast.with_margin(forecast.unbounded_bytes)
-        device = [MemoryNeed("device", needed + runtime, self.hardware.smallest_device.memory_bytes, wanted + runtime)]
-        if allowed.device_memory:
-            device.append(MemoryNeed("resources.device_memory", needed, allowed.device_memory, wanted))
+    def _needs_of(self, forecast: Forecast) -> MemoryNeeds:
+        return MemoryNeeds(self._device_need(forecast), self._host_need(forecast))
+
+    def _device_need(self, forecast: Forecast) -> MemoryNeed:
+        """Holds the forecast against whichever limit on the device leaves least to spare."""
+        needed = forecast.least_bytes
+        wanted = forecast.with_margin(forecast.unbounded_bytes)
+        runtime = forecast.runtime_bytes
+        allowed = self.job.resources.device_memory
+        needs = [MemoryNeed("device", needed + runtime, self.hardware.smallest_device.memory_bytes, wanted + runtime)]
+        if allowed:
+            needs.append(MemoryNeed("resources.device_memory", needed, allowed, wanted))
         if self.proven_ceiling:
-            device.append(MemoryNeed("device", needed, self.proven_ceiling, wanted))
-        host = []
+            needs.append(MemoryNeed("device", needed, self.proven_ceiling, wanted))
+        return min(needs, key=lambda need: need.spare)
+
+    def _host_need(self, forecast: Forecast) -> MemoryNeed:
+        """Holds the forecast against the node, or the job's limit, that it fills most."""
+        allowed = self.job.resources.host_memory
+        needs = []
         for workers, memory in self._node_kinds:
             needed = forecast.host_bytes(workers)
-            host.append(MemoryNeed("host", needed, memory, forecast.with_margin(needed)))
-            if allowed.host_memory:
-                host.append(
-                    MemoryNeed("resources.host_memory", needed, allowed.host_memory, forecast.with_margin(needed))
-                )
-        return MemoryNeeds(min(device, key=lambda demand: demand.spare), max(host, key=lambda demand: demand.fill))
+            wanted = forecast.with_margin(needed)
+            needs.append(MemoryNeed("host", needed, memory, wanted))
+            if allowed:
+                needs.append(MemoryNeed("resources.host_memory", needed, allowed, wanted))
+        return max(needs, key=lambda need: need.fill)
 
     def predicted_bytes(self, plan: Plan) -> int:
-        """What a run will measure on a worker. Near the limit, a GPU's allocator gives its cache back."""
-        forecast, device = self.forecaster.forecast(plan), self.demands(plan).device
-        return min(forecast.unbounded_bytes, forecast.least_bytes + max(0, device.spare))
+        """Gives what a run will measure on a worker. Near the limit, a GPU's allocator gives its cache back."""
+        forecast = self.forecaster.forecast(plan)
+        spare = max(0, self.memory_needs(plan).device.spare)
+        return min(forecast.unbounded_bytes, forecast.least_bytes + spare)
 
     def fits(self, plan: Plan) -> bool:
-        return self._holds(plan, lambda demands: demands.tightest.fill <= 1)
+        return self._holds(plan, lambda needs: needs.tightest.fill <= 1)
 
     def has_margin(self, plan: Plan) -> bool:
-        return self._holds(plan, lambda demands: not any(demand.is_tight for demand in demands))
+        return self._holds(plan, lambda needs: not needs.device.is_tight and not needs.host.is_tight)
 
     def has_margin_on_device(self, plan: Plan) -> bool:
-        return self._holds(plan, lambda demands: not demands.device.is_tight and demands.host.fill <= 1)
+        return self._holds(plan, lambda needs: not needs.device.is_tight and needs.host.fill <= 1)
 
     def _holds(self, plan: Plan, condition: Callable[[MemoryNeeds], bool]) -> bool:
-        cheapest_first = (self.forecaster.floor, self.forecaster.forecast)
-        return all(condition(self._demands(predict(plan))) for predict in cheapest_first)
+        if not condition(self._needs_of(self.forecaster.floor(plan))):  # this takes no trace
+            return False
+        return condition(self.memory_needs(plan))
 
     def safest_fastest(self, accepts: Callable[[Plan], bool] = lambda plan: True) -> Plan | None:
-        """The fastest plan that keeps the margin; or else that keeps it on the device; or else that fits."""
+        """Gives the fastest plan that keeps the margin; or else that keeps it on the device; or else that fits."""
         for condition in (self.has_margin, self.has_margin_on_device, self.fits):
             if plan := self.fastest(partial(_both, condition, accepts)):
                 return plan
@@ -174,44 +196,50 @@ class PlanningProblem:
         return any(map(self.fits, self.leanest))
 
     def nearest_miss(self) -> Plan:
-        """One that fits the device is nearer than any that does not, as RAM is the easier to come by."""
+        """A plan that fits the GPU is nearer than any that does not, as RAM is the easier to come by."""
 
         def distance(plan: Plan) -> tuple[float, float, int]:
-            device, host = self.demands(plan)
-            on_gpu = self.hardware.kind != "cpu"
-            return max(1, device.fill) if on_gpu else 1, max(device.fill, host.fill), plan.micro_batch_tokens
+            device, host = self.memory_needs(plan)
+            gpu_overflow = max(1, device.fill) if self.forecaster.device.has_own_memory else 1
+            return gpu_overflow, max(device.fill, host.fill), plan.micro_batch_tokens
 
         return min(self.leanest, key=distance)
 
     def fastest(self, accepts: Callable[[Plan], bool]) -> Plan | None:
-        """`accepts` must take any plan of a family that is leaner than one which it takes."""
-        if accepts(self.ladder[0]):
-            return self.ladder[0]
+        """Gives the fastest plan that is accepted. If one is, all leaner plans of its group must be too."""
+        if accepts(self.candidates[0]):
+            return self.candidates[0]
+        largest_accepted = cache(partial(self._largest_accepted, accepts))
+        for plan in self.candidates:
+            is_small_enough = micro_batch_size(plan) <= largest_accepted(_group(plan), plan.recompute)
+            if is_small_enough and accepts(plan):  # an allocator's cache can be larger for a smaller micro-batch
+                return plan
+        return None
 
-        @cache
-        def largest_accepted(family: tuple, recompute: float) -> tuple[int, int]:
-            if not accepts(self._leanest_of_family[family]):
-                return 0, 0
-            line = sorted((p for p in self._plans if p.recompute == recompute and _family(p) == family), key=size_of)
-            # From the small end, where the answer mostly is, and whose traces other lines share.
-            end = 1
-            while end < len(line) and accepts(line[end - 1]):
-                end *= 2
-            count = bisect_left(line, True, end // 2, min(end, len(line)), key=lambda plan: not accepts(plan))
-            return size_of(line[count - 1]) if count else (0, 0)
-
-        likely = (plan for plan in self.ladder if size_of(plan) <= largest_accepted(_family(plan), plan.recompute))
-        return next(filter(accepts, likely), None)  # an allocator's cache can be larger for a smaller micro-batch
+    def _largest_accepted(self, accepts: Callable[[Plan], bool], group: tuple, recompute: float) -> tuple[int, int]:
+        """Bisects for the size of the largest micro-batch that is accepted, or gives zeros."""
+        if not accepts(self._leanest_of_group[group]):
+            return 0, 0
+        plans = [plan for plan in self._plans if plan.recompute == recompute and _group(plan) == group]
+        plans.sort(key=micro_batch_size)
+        # It starts at the small end, where the answer mostly is, and whose traces other groups share.
+        end = 1
+        while end < len(plans) and accepts(plans[end - 1]):
+            end *= 2
+        accepted = bisect_left(plans, True, end // 2, min(end, len(plans)), key=lambda plan: not accepts(plan))
+        if not accepted:
+            return 0, 0
+        return micro_batch_size(plans[accepted - 1])
 
 
 def _both(first: Callable[[Plan], bool], second: Callable[[Plan], bool], plan: Plan) -> bool:
     return first(plan) and second(plan)
 
 
-def _family(plan: Plan) -> tuple:
-    """Within one, memory only falls with smaller micro-batches and more recomputation."""
+def _group(plan: Plan) -> tuple:
+    """Within a group, memory only falls with smaller micro-batches and more gradient checkpointing."""
     return *plan.sharding, plan.accumulation > 1
 
 
-def size_of(plan: Plan) -> tuple[int, int]:
+def micro_batch_size(plan: Plan) -> tuple[int, int]:
     return plan.micro_batch_tokens, plan.micro_batch

@@ -20,11 +20,11 @@ from orchestrator.spec.events import ignore
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.units import GIB, MIB
 
-_MOST_WORKERS, _MOST_CPU_WORKERS = 512, 16
 _LENGTHS = sorted(size * 2**power for size in (2, 3) for power in range(4, 24))
 _HOST_GIB = sorted(size * 2**power for size in (2, 3) for power in range(1, 12))
 
-Candidate = tuple[Suggestion, PlanningProblem]
+Change = tuple[Suggestion, PlanningProblem]
+"""A piece of advice, and the problem that following it would give."""
 
 
 def suggestions(
@@ -32,8 +32,8 @@ def suggestions(
 ) -> list[Suggestion]:
     """`machines` is what the hardware was made from, if it was described; then the changes to it come with flags."""
     advisor = _Advisor(problem, machines, auto_precision)
-    kinds: list[Callable[[], Iterable[Candidate]]] = [
-        advisor.without_pins,
+    kinds: list[Callable[[], Iterable[Change]]] = [
+        advisor.without_fixed_settings,
         advisor.higher_limits,
         advisor.more_host_memory,
         advisor.more_workers,
@@ -43,14 +43,19 @@ def suggestions(
         advisor.quantization,
         advisor.shorter_length,
     ]
-    found = (next((advice for advice, changed in kind() if _fits(changed)), None) for kind in kinds)
-    return [advice for advice in found if advice]
+    found = []
+    for kind in kinds:
+        for advice, changed in kind():
+            if _fits(changed):
+                found.append(advice)
+                break
+    return found
 
 
 def _fits(problem: PlanningProblem) -> bool:
     try:
         return problem.anything_fits()
-    except JobError:  # the change does not suit this model, or these pins
+    except JobError:  # the change does not suit this model, or the job's fixed settings
         return False
 
 
@@ -58,83 +63,99 @@ class _Advisor:
     """Each method gives changes of one kind, smallest first."""
 
     def __init__(self, problem: PlanningProblem, machines: Machines | None, auto_precision: bool) -> None:
-        self._now, self._job, self._machines, self._auto_precision = problem, problem.job, machines, auto_precision
-        self._demands = [problem.demands(plan) for plan in problem.leanest]
+        self._problem = problem
+        self._job = problem.job
+        self._machines = machines
+        self._auto_precision = auto_precision
+        self._needs = [problem.memory_needs(plan) for plan in problem.leanest]
 
-    def without_pins(self) -> Iterator[Candidate]:
-        pinned = [f"plan.{key}" for key in self._job.plan.model_dump(exclude_none=True)]
-        for keys in (*([key] for key in pinned), *[pinned] * (len(pinned) > 1)):
+    def without_fixed_settings(self) -> Iterator[Change]:
+        fixed = [f"plan.{key}" for key in self._job.plan.model_dump(exclude_none=True)]
+        choices = [[key] for key in fixed]
+        if len(fixed) > 1:
+            choices.append(fixed)
+        for keys in choices:
             yield self._with_keys(f"leave {', '.join(keys)} to the planner", dict.fromkeys(keys), same_result=True)
 
-    def higher_limits(self) -> Iterator[Candidate]:
-        for demands in sorted(self._demands, key=lambda demands: demands.tightest.fill):
-            exceeded = [demand for demand in demands if demand.fill > 1 and demand.is_set_by_job]
-            if sizes := {str(demand.limit): _rounded_up(demand.needed) for demand in exceeded}:
+    def higher_limits(self) -> Iterator[Change]:
+        for needs in sorted(self._needs, key=lambda needs: needs.tightest.fill):
+            exceeded = [need for need in needs if need.fill > 1 and need.is_set_by_job]
+            sizes = {str(need.limit): _rounded_up(need.needed) for need in exceeded}
+            if sizes:
                 yield self._with_keys(f"allow {' and '.join(sizes.values())}", sizes, same_result=True)
 
-    def more_host_memory(self) -> Iterator[Candidate]:
-        on_cpu = self._now.hardware.kind == "cpu"
-        needs = [it.host.needed for it in self._demands if it.host.limit == "host" and (on_cpu or it.device.fill <= 1)]
-        for gib in [gib for gib in _HOST_GIB if needs and gib * GIB >= min(needs)][:1]:
-            text = f"have {gib} GiB of RAM on each node"
-            if self._machines:
-                yield self._on(text, replace(self._machines, host_memory=gib * GIB))
-            else:
-                hardware = self._now.hardware.with_host_memory(gib * GIB)
-                yield Suggestion(text=text), replace(self._now, hardware=hardware)
+    def more_host_memory(self) -> Iterator[Change]:
+        on_cpu = self._problem.hardware.kind == "cpu"
+        needed = [host.needed for device, host in self._needs if host.limit == "host" and (on_cpu or device.fill <= 1)]
+        least = min(needed, default=math.inf)
+        gib = next((gib for gib in _HOST_GIB if gib * GIB >= least), None)
+        if gib is None:
+            return
+        text = f"have {gib} GiB of RAM on each node"
+        if self._machines:
+            yield self._on(text, replace(self._machines, host_memory=gib * GIB))
+        else:
+            hardware = self._problem.hardware.with_host_memory(gib * GIB)
+            yield Suggestion(text=text), replace(self._problem, hardware=hardware)
 
-    def more_workers(self) -> Iterator[Candidate]:
-        """More nodes like the present ones, once those are full."""
-        hardware = self._now.hardware
-        most = _MOST_CPU_WORKERS if hardware.kind == "cpu" else _MOST_WORKERS
-        for times in (2**power for power in range(1, (most // self._now.workers).bit_length())):
-            workers = self._now.workers * times
-            if machines := self._machines:
-                nodes = machines.nodes * times
-                yield self._on(
-                    f"use {workers} GPUs on {nodes} such nodes", replace(machines, gpus=workers, nodes=nodes)
-                )
+    def more_workers(self) -> Iterator[Change]:
+        """Suggests more nodes like the present ones, once those are full."""
+        hardware = self._problem.hardware
+        most = self._problem.forecaster.device.most_suggested_workers
+        for times in (2**power for power in range(1, (most // self._problem.workers).bit_length())):
+            workers = self._problem.workers * times
+            if self._machines:
+                machines = replace(self._machines, gpus=workers, nodes=self._machines.nodes * times)
+                yield self._on(f"use {workers} GPUs on {machines.nodes} such nodes", machines)
                 continue
             copies = 1 if hardware.kind == "cpu" else math.ceil(workers / hardware.slots)
-            text = f"use {workers} workers" + (f" on {copies * len(hardware.nodes)} such nodes" if copies > 1 else "")
+            text = f"use {workers} workers"
+            if copies > 1:
+                text += f" on {copies * len(hardware.nodes)} such nodes"
             advice = Suggestion(text=text, overrides={"resources.workers": workers})
-            yield advice, replace(self._now, hardware=Hardware(nodes=hardware.nodes * copies), workers=workers)
+            yield advice, replace(self._problem, hardware=Hardware(nodes=hardware.nodes * copies), workers=workers)
 
-    def larger_gpus(self) -> Iterator[Candidate]:
-        """In such a machine as usually has them."""
-        present, workers = self._now.hardware.smallest_device, self._now.workers
-        for card in (card for card in CARDS if card.device.memory_bytes > present.memory_bytes):
-            if present.kind != "cpu":
+    def larger_gpus(self) -> Iterator[Change]:
+        """Suggests each larger card, in such a machine as usually has it."""
+        present = self._problem.hardware.smallest_device
+        workers = self._problem.workers
+        if present.kind == "cpu":
+            return
+        for card in CARDS:
+            if card.device.memory_bytes > present.memory_bytes:
                 machines = Machines.usual(card, workers, self._machines.nodes if self._machines else None)
-                memory = max(machines.host_memory, *(node.host_memory_bytes for node in self._now.hardware.nodes))
+                memory = max(machines.host_memory, *(node.host_memory_bytes for node in self._problem.hardware.nodes))
                 text = f"use {workers} × {card.name}, with {memory / GIB:.0f} GiB of RAM on each node"
                 yield self._on(text, replace(machines, host_memory=memory))
 
-    def half_precision(self) -> Iterator[Candidate]:
-        if self._job.train.precision == "fp32" and all(node.device.bf16 for node in self._now.hardware.nodes):
+    def half_precision(self) -> Iterator[Change]:
+        if self._job.train.precision == "fp32" and all(node.device.bf16 for node in self._problem.hardware.nodes):
             yield self._with_keys("train in bf16", {"train.precision": "bf16"})
 
-    def adapter(self) -> Iterator[Candidate]:
+    def adapter(self) -> Iterator[Change]:
         if not self._job.adapter:
             yield self._with_keys("train a LoRA adapter", {"adapter": "lora"})
 
-    def quantization(self) -> Iterator[Candidate]:
+    def quantization(self) -> Iterator[Change]:
         if self._job.adapter and self._job.model.quantization == "none":
             yield self._with_keys("keep the frozen weights in 4 bits", {"model.quantization": "nf4"})
         elif not self._job.adapter:
             keys = {"adapter": "lora", "model.quantization": "nf4"}
             yield self._with_keys("train a LoRA adapter over 4-bit weights", keys)
 
-    def shorter_length(self) -> Iterator[Candidate]:
-        """The longest that fits, as that loses least."""
-        longest = max(int(_longer_side(sizes).max()) for sizes in (self._now.sizes, *self._now.eval_sizes))
+    def shorter_length(self) -> Iterator[Change]:
+        """Suggests the longest length that fits, as that loses least."""
+        longest = max(int(_longer_side(sizes).max()) for sizes in (self._problem.sizes, *self._problem.eval_sizes))
         lengths = [length for length in _LENGTHS if length < longest]
         if not lengths or not _fits(self._cut_to(lengths[0])):
             return
         first_too_long = bisect_left(lengths, True, lo=1, key=lambda length: not _fits(self._cut_to(length)))
         length = lengths[first_too_long - 1]
-        text, overrides = self._what_a_cut_loses(length), self._keys_for(length)
-        yield Suggestion(text=text, overrides=overrides, changes_what_is_learned=True), self._cut_to(length)
+        text = self._what_a_cut_loses(length)
+        yield (
+            Suggestion(text=text, overrides=self._keys_for(length), changes_what_is_learned=True),
+            self._cut_to(length),
+        )
 
     def _keys_for(self, length: int) -> dict[str, Any]:
         if self._job.data.overlong == "error":  # the length alone would have the long rows refused
@@ -142,31 +163,32 @@ class _Advisor:
         return {"data.max_length": length}
 
     def _cut_to(self, length: int) -> PlanningProblem:
-        cut = [sizes.cut(length) for sizes in (self._now.sizes, *self._now.eval_sizes)]
-        return replace(self._now, resolved=ResolvedJob(self._job.replace(self._keys_for(length)), None, cut))
+        cut = [sizes.cut(length) for sizes in (self._problem.sizes, *self._problem.eval_sizes)]
+        return replace(self._problem, resolved=ResolvedJob(self._job.replace(self._keys_for(length)), None, cut))
 
     def _what_a_cut_loses(self, length: int) -> str:
         if self._job.task.type == "text":
             return f"train on blocks of {length:,} tokens, which loses no text but the context beyond a block"
         drops = self._job.data.overlong == "drop"
         change = f"{'drop examples over' if drops else 'cut examples at'} {length:,} tokens"
-        if self._now.sizes.example_at is None:  # the lengths are only assumed
+        if self._problem.sizes.example_at is None:  # the lengths are only assumed
             return change
         losses = [
-            _loss_by_cutting([self._now.sizes], "training", length, drops),
-            _loss_by_cutting(self._now.eval_sizes, "evaluation", length, drops),
+            _loss_by_cutting([self._problem.sizes], "training", length, drops),
+            _loss_by_cutting(self._problem.eval_sizes, "evaluation", length, drops),
         ]
         return f"{change}, which {' and '.join(filter(None, losses))}"
 
-    def _with_keys(self, text: str, overrides: dict[str, Any], same_result: bool = False) -> Candidate:
+    def _with_keys(self, text: str, overrides: dict[str, Any], same_result: bool = False) -> Change:
         advice = Suggestion(text=text, overrides=overrides, changes_what_is_learned=not same_result)
-        return advice, self._now.with_job(self._job.replace(overrides).with_defaults())
+        return advice, self._problem.with_job(self._job.replace(overrides).with_defaults())
 
-    def _on(self, text: str, machines: Machines) -> Candidate:
-        job, hardware = self._job, machines.hardware
+    def _on(self, text: str, machines: Machines) -> Change:
+        job = self._job
+        hardware = machines.hardware
         if self._auto_precision:
             asked = job.replace({"train.precision": "auto"})
-            precision = settle_precision(asked, self._now.forecaster.traced_model.config, hardware, ignore)
+            precision = settle_precision(asked, self._problem.traced_model.config, hardware, ignore)
             job = job.replace({"train.precision": precision})
         flags = {
             "gpu": machines.card.name,
@@ -174,15 +196,15 @@ class _Advisor:
             "nodes": machines.nodes,
             "host_memory": _rounded_up(machines.host_memory),
         }
-        changed = replace(self._now.with_job(job), hardware=hardware, workers=machines.gpus)
-        if (ceiling := changed.proven_ceiling) is not None:
-            growth = hardware.smallest_device.memory_bytes - self._now.hardware.smallest_device.memory_bytes
-            changed = replace(changed, proven_ceiling=ceiling + growth)
+        changed = replace(self._problem.with_job(job), hardware=hardware, workers=machines.gpus)
+        if changed.proven_ceiling is not None:
+            growth = hardware.smallest_device.memory_bytes - self._problem.hardware.smallest_device.memory_bytes
+            changed = replace(changed, proven_ceiling=changed.proven_ceiling + growth)
         return Suggestion(text=text, hardware=flags), changed
 
 
 def _longer_side(sizes: Sizes) -> np.ndarray:
-    """Of each example, the tokens that `data.max_length` is held against."""
+    """Gives, for each example, the tokens that `data.max_length` is held against."""
     return np.maximum(*sizes.of_one_sequence())
 
 
@@ -195,7 +217,8 @@ def _loss_by_cutting(sets: Sequence[Sizes], role: str, length: int, drops: bool)
         lost += int((sizes.unpadded - kept)[is_longer].sum())
     if not affected:
         return None
-    examples, tokens = sum(map(len, sets)), sum(int(sizes.unpadded.sum()) for sizes in sets)
+    examples = sum(map(len, sets))
+    tokens = sum(int(sizes.unpadded.sum()) for sizes in sets)
     share = f"{lost:,} of {tokens:,} {role} tokens"
     return f"takes {'' if drops else 'at least '}{share}, from {affected:,} of {examples:,} examples"
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from orchestrator.data.examples import SEQUENCES, Example, Sizes
+from orchestrator.engine.optimizers.base import update_rule_of
 from orchestrator.models.config import load_config
 from orchestrator.models.experts import separate_experts
 from orchestrator.models.kernel_api.kernel import Kernel, Setting
@@ -17,7 +18,7 @@ from orchestrator.models.loading import network_of, weightless_model
 from orchestrator.models.packing import has_own_attention, prepare_for_packing, why_not_packable
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.planner.sharding.base import Inventory
-from orchestrator.planner.tracing.gpu_kernels import Kernels, expected_features
+from orchestrator.planner.tracing.gpu_kernels import KernelTier, expected_features
 from orchestrator.planner.tracing.rough import rough_timeline
 from orchestrator.planner.tracing.stage_3_linear import frozen_linear_layers, keeping_inputs
 from orchestrator.planner.tracing.timeline import Timeline
@@ -40,7 +41,7 @@ class RowShape(NamedTuple):
     """The name, type, shape and bytes of each array, where no example can be made up."""
 
     def example(self) -> Example:
-        """With the arrays of every built-in task."""
+        """Makes up an example of this size, with the arrays of every built-in task."""
         if self.content:
             return {
                 name: np.frombuffer(values, kind).reshape(shape).copy() for name, kind, shape, values in self.content
@@ -56,20 +57,25 @@ class RowShape(NamedTuple):
 
 
 Shape = tuple[RowShape, ...]
+"""The sizes of the examples in one micro-batch."""
 
 
 def shape_of(indices: list[int], sizes: Sizes, real: bool = False, packing: bool = False) -> Shape:
     """A task of the user's needs `real` examples."""
 
     def row(index: int) -> RowShape:
-        length = -(-sizes.unpadded[index] // sizes.sequences) * sizes.sequences if packing else sizes.length[index]
+        length = sizes.length[index]
+        if packing:
+            length = math.ceil(sizes.unpadded[index] / sizes.sequences) * sizes.sequences
         made_up = RowShape(int(length), int(sizes.target_length[index]), int(sizes.weight[index]), sizes.sequences)
         if not (real and sizes.example_at):
             return made_up
-        arrays = {name: it[: max(made_up[:2])] if it.ndim else it for name, it in sizes.example_at(index).items()}
-        return made_up._replace(
-            content=tuple((name, it.dtype.str, it.shape, it.tobytes()) for name, it in arrays.items())
-        )
+        longest = max(made_up.length, made_up.target_length)
+        content = []
+        for name, array in sizes.example_at(index).items():
+            cut = array[:longest] if array.ndim else array
+            content.append((name, cut.dtype.str, cut.shape, cut.tobytes()))
+        return made_up._replace(content=tuple(content))
 
     return tuple(map(row, indices))
 
@@ -82,10 +88,14 @@ _PLAIN = Setting()
 
 
 class TracedModel:
+    """Each timeline is traced once, and then remembered."""
+
     def __init__(self, job: Job) -> None:
         model = weightless_model(job)
-        self._network, self._task = network_of(model, job), partial(objective_for, job, model.config)
-        self._pinned_kernels, self._is_half = job.plan.kernels, job.train.precision != "fp32"
+        self._network = network_of(model, job)
+        self._task = partial(objective_for, job, model.config)
+        self._fixed_kernels = job.plan.kernels
+        self._is_half = job.train.precision != "fp32"
         self.has_own_attention = has_own_attention(model)
         self.has_optional_kernels = bool(optional_kernels(self._network))
         self.why_not_packable = partial(why_not_packable, model)
@@ -95,8 +105,8 @@ class TracedModel:
         self.layers = len(self._layers)
         self.modules = len(list(model.modules()))
         self.has_separate_experts = bool(separate_experts(model))
-        self.inventory = Inventory.of(model, factored=job.train.optimizer.type == "adafactor")
         quantized = quantized_weights(model)
+        self.inventory = Inventory.of(model, update_rule_of(job.train.optimizer))
         self.stored_elements = [
             (quantized[weight].shape if weight in quantized else weight.shape).numel() for weight in model.parameters()
         ]
@@ -106,65 +116,66 @@ class TracedModel:
         self._tracer = Tracer(self._network, self._layers, repeats_keys=self.has_own_attention)
         self._frozen_linear = frozen_linear_layers(model)
         self._remembered_training = cache(self._training)
-        self._remembered_evaluation, self._remembered_generation = cache(self._evaluation), cache(self._generation)
+        self._remembered_evaluation = cache(self._evaluation)
+        self._remembered_generation = cache(self._generation)
         self._is_adapted = job.adapter is not None
 
-    def training(self, shape: Shape, recompute: float, kernels: Kernels, setting: Setting = _PLAIN) -> Timeline:
-        return self._remembered_training(shape, recompute, kernels, self._telling(setting))
+    def training(self, shape: Shape, recompute: float, tier: KernelTier, setting: Setting = _PLAIN) -> Timeline:
+        return self._remembered_training(shape, recompute, tier, self._distinct(setting))
 
-    def evaluation(self, shape: Shape, kernels: Kernels, setting: Setting = _PLAIN) -> Timeline:
-        return self._remembered_evaluation(shape, kernels, self._telling(setting))
+    def evaluation(self, shape: Shape, tier: KernelTier, setting: Setting = _PLAIN) -> Timeline:
+        return self._remembered_evaluation(shape, tier, self._distinct(setting))
 
-    def generation(self, shape: Shape, kernels: Kernels, setting: Setting = _PLAIN) -> Timeline:
-        return self._remembered_generation(shape, kernels, self._telling(setting))
+    def generation(self, shape: Shape, tier: KernelTier, setting: Setting = _PLAIN) -> Timeline:
+        return self._remembered_generation(shape, tier, self._distinct(setting))
 
-    def _telling(self, setting: Setting) -> Setting:
-        """Without an adapter, stage 3 can share the others' traces."""
+    def _distinct(self, setting: Setting) -> Setting:
+        """Drops what would not change the trace: without an adapter, stage 3 can share the other stages' traces."""
         return setting._replace(stage_3=setting.stage_3 and self._is_adapted)
 
-    def chosen_kernels(self, kernels: Kernels, setting: Setting) -> list[Kernel]:
-        if self._pinned_kernels == "reference":
+    def chosen_kernels(self, tier: KernelTier, setting: Setting) -> list[Kernel]:
+        if self._fixed_kernels == "reference":
             return []
-        features = expected_features(kernels, self._is_half, insists_on_optional=self._pinned_kernels == "fused")
+        features = expected_features(tier, self._is_half, insists_on_optional=self._fixed_kernels == "fused")
         return preferred(self._network, setting, features)
 
-    def _arrange(self, kernels: Kernels, setting: Setting, training: bool) -> None:
-        install(self._network.train(training), self.chosen_kernels(kernels, setting), tracing=True)
+    def _arrange(self, tier: KernelTier, setting: Setting, training: bool) -> None:
+        install(self._network.train(training), self.chosen_kernels(tier, setting), tracing=True)
 
-    def _training(self, shape: Shape, recompute: float, kernels: Kernels, setting: Setting) -> Timeline:
-        self._arrange(kernels, setting, training=True)
+    def _training(self, shape: Shape, recompute: float, tier: KernelTier, setting: Setting) -> Timeline:
+        self._arrange(tier, setting, training=True)
         self._network.recompute(recompute)
         try:
             with keeping_inputs(self._frozen_linear if setting.stage_3 else []):
-                return self._timeline(self._loss(shape, setting.packing), shape, kernels, recompute)
+                return self._timeline(self._loss(shape, setting.packing), shape, tier, recompute)
         finally:
             self._network.recompute(0)
 
-    def _evaluation(self, shape: Shape, kernels: Kernels, setting: Setting) -> Timeline:
-        self._arrange(kernels, setting, training=False)
-        return self._timeline(self._loss(shape, setting.packing), shape, kernels)
+    def _evaluation(self, shape: Shape, tier: KernelTier, setting: Setting) -> Timeline:
+        self._arrange(tier, setting, training=False)
+        return self._timeline(self._loss(shape, setting.packing), shape, tier)
 
-    def _generation(self, shape: Shape, kernels: Kernels, setting: Setting) -> Timeline:
-        """One pass over prompts and answers together leaves the cache as large as generating them does."""
-        self._arrange(kernels, setting, training=False)
+    def _generation(self, shape: Shape, tier: KernelTier, setting: Setting) -> Timeline:
+        """One pass over prompts and answers together leaves the KV cache as large as generating them does."""
+        self._arrange(tier, setting, training=False)
         model = self._network.model
         inputs = {"input_ids": torch.ones(len(shape), shape[0].length, dtype=torch.long)}
         inputs["attention_mask"] = inputs["input_ids"].tril(shape[0].length - 2).flip(1)  # prompts are padded
         if model.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = torch.ones(len(shape), shape[0].target_length, dtype=torch.long)
         with model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][:, -1:]):
-            return self._timeline(lambda: model(**inputs, use_cache=True).logits.float(), shape, kernels)
+            return self._timeline(lambda: model(**inputs, use_cache=True).logits.float(), shape, tier)
 
     def _loss(self, shape: Shape, packing: bool) -> Callable[[], torch.Tensor]:
         task = self._task(packing)
         return partial(task.loss_sum, self._network, task.collate([row.example() for row in shape]))
 
     def _timeline(
-        self, compute: Callable[[], torch.Tensor], shape: Shape, kernels: Kernels, recompute: float = 0
+        self, compute: Callable[[], torch.Tensor], shape: Shape, tier: KernelTier, recompute: float = 0
     ) -> Timeline:
         if not self.untraceable:
             try:
-                return self._tracer.trace(compute, kernels, backward=self._network.training)
+                return self._tracer.trace(compute, tier, backward=self._network.training)
             except Exception as error:  # a model's own code may fail in any way on tensors without values
                 self.untraceable = first_words(error)
         return rough_timeline(self._network, padded_size(shape), recompute, backward=self._network.training)
@@ -177,9 +188,16 @@ def traced_model_of(job: Job) -> TracedModel:
     """Jobs that differ only in data, batch or hardware share one, with all that it has traced."""
     model = job.model
     config = load_config(model).to_json_string(use_diff=False)
-    learning = (job.task, job.adapter, job.train.precision, job.train.optimizer, [code.text for code in job.imports])
-    key = (model.path, config, model.quantization, repr(learning), job.plan.kernels or "auto")
-    _remembered[key] = _remembered.pop(key) if key in _remembered else TracedModel(job)
+    what_is_learned = (
+        job.task,
+        job.adapter,
+        job.train.precision,
+        job.train.optimizer,
+        [code.text for code in job.imports],
+    )
+    key = (model.path, config, model.quantization, repr(what_is_learned), job.plan.kernels or "auto")
+    traced_model = _remembered.pop(key) if key in _remembered else TracedModel(job)
+    _remembered[key] = traced_model  # the one used last comes last
     if len(_remembered) > _MOST_REMEMBERED:
         del _remembered[next(iter(_remembered))]
-    return _remembered[key]
+    return traced_model

@@ -4,14 +4,12 @@ import shutil
 
 from transformers import PreTrainedModel
 
+from orchestrator.engine.optimizers.base import update_rule_of
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.job import Job
 from orchestrator.spec.units import format_bytes
 from orchestrator.storage.run_folder import RunFolder
-
-# A checkpoint has an fp32 master of each trained weight, and Adam's two moments. Adafactor's are next to nothing.
-_CHECKPOINT_BYTES_OF_A_WEIGHT = {"adamw": 12, "adafactor": 4}
 
 
 def require_room(job: Job, model: PreTrainedModel, folder: RunFolder, emit: Listener) -> None:
@@ -20,7 +18,7 @@ def require_room(job: Job, model: PreTrainedModel, folder: RunFolder, emit: List
         return
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     saved = trained if job.model.init == "pretrained" else list(model.parameters())
-    checkpoint = _CHECKPOINT_BYTES_OF_A_WEIGHT[job.train.optimizer.type] * sum(weight.numel() for weight in trained)
+    checkpoint = update_rule_of(job.train.optimizer).checkpoint_bytes(model)
     final = sum(weight.numel() * weight.element_size() for weight in saved)
     free, stored = shutil.disk_usage(folder.location.local_path).free, len(folder.checkpoints.steps())
     sizes = (

@@ -1,42 +1,14 @@
 """The `train` section of a job."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from orchestrator.spec.optimizers import OptimizerSpec
 from orchestrator.spec.section import Section, typed
 
 Precision = Literal["fp32", "bf16", "fp16"]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class OptimizerSpec(Section):
-    type: Literal["adamw", "adafactor"] = "adamw"
-    """`adamw`, or `adafactor`, which scales each update by the size of its weight and runs only without ZeRO."""
-    betas: Annotated[tuple[Beta, Beta], Field(strict=False)] = (0.9, 0.999)
-    """AdamW: decay rates of the gradient's mean and of its square."""
-    eps: PositiveFloat = 1e-8
-    """AdamW: added to the denominator of each update."""
-
-    @model_validator(mode="after")
-    def _every_key_has_an_effect(self) -> Self:
-        if self.type == "adafactor" and (given := self.model_fields_set - {"type"}):
-            raise ValueError(f"Adafactor has no {min(given)}; remove it")
-        return self
-
-    @model_serializer(mode="wrap")
-    def _keys_with_an_effect(self, usual: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {"type": self.type} if self.type == "adafactor" else usual(self)
 
 
 class TrainSpec(Section):
@@ -53,7 +25,7 @@ class TrainSpec(Section):
     """The peak rate. Default: 2e-4 with LoRA or DoRA, 3e-3 with IA3, 3e-4 from random weights, else 2e-5. For `dpo`,
     a twentieth of that."""
     optimizer: Annotated[OptimizerSpec, BeforeValidator(typed)] = OptimizerSpec()
-    """`adamw` or `adafactor`, or a mapping with the keys below."""
+    """The name of an optimizer, or a mapping with the keys below."""
     weight_decay: NonNegativeFloat = 0.0
     """Applied to matrices, not to biases, norms, scaling vectors or the decay rates of recurrent models."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator.spec.job import Job
+from orchestrator.spec.optimizers import DEFAULT_OPTIMIZER
 from orchestrator.spec.plan import FixedSettings, Plan
 
 GATHERING_KEYS = ("prefetch", "overlap", "keep_gathered")
@@ -30,10 +31,11 @@ def why_invalid(job: Job, plan: Plan | FixedSettings, facts: Facts = Facts()) ->
     offloads = {"offload_optimizer": plan.offload_optimizer, "offload_parameters": plan.offload_parameters}
     gathering = [key for key in GATHERING_KEYS if getattr(plan, key)]
     needs_zero = plan.zero or gathering or set(offloads.values()) - {"none", None}
-    if job.train.optimizer.type == "adafactor" and needs_zero:
+    optimizer = job.train.optimizer.kind
+    if optimizer.needs_whole_tensors and needs_zero:
         return (
-            "Adafactor works on whole matrices, and would become another optimizer on ZeRO's flat shards. "
-            "Set plan.zero to 0 without offload, or train.optimizer to adamw."
+            f"{optimizer.title} {optimizer.needs_whole_tensors}, and would become another optimizer on ZeRO's flat "
+            f"shards. Set plan.zero to 0 without offload, or train.optimizer to {DEFAULT_OPTIMIZER}."
         )
     for key, where in offloads.items():
         if where == "nvme" and not job.resources.nvme_path:

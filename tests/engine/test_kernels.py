@@ -125,7 +125,7 @@ def test_eval_and_predict_get_the_kernels_of_a_worker(tiny_job):
 
 
 def with_cpu_adam(device, assignments):
-    from orchestrator.engine.backends import cpu_adam
+    from orchestrator.engine.optimizers import cpu_adam
 
     cpu_adam.is_installed = lambda: True  # DeepSpeed then builds it
     return [train_here(assignment, device) for assignment in assignments]

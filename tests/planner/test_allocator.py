@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.planner.allocator import CachingAllocator, cached_bytes
-from orchestrator.planner.tracing.timeline import Slice
+from orchestrator.planner.tracing.timeline import Interval
 from orchestrator.spec.units import MIB
 
 
 def cached_mib(*changes):
     """Each change is a tensor's name and its MiB, which are negative where it is freed."""
-    return cached_bytes([Slice("start", storages=[(name, size * MIB) for name, size in changes])]) / MIB
+    return cached_bytes([Interval("start", storages=[(name, size * MIB) for name, size in changes])]) / MIB
 
 
 def test_freed_blocks_serve_smaller_tensors_and_never_a_larger_one():

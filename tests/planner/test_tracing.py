@@ -1,4 +1,4 @@
-"""A trace of a few blank layers gives the memory of a real pass through all of them."""
+"""A trace of a few shape-only layers gives the memory of a real pass through all of them."""
 
 import itertools
 
@@ -11,9 +11,9 @@ from orchestrator.models.loading import ModelLoader
 from orchestrator.models.packing import prepare_for_packing
 from orchestrator.planner.traced_model import RowShape, TracedModel
 from orchestrator.planner.tracing import recorder
-from orchestrator.planner.tracing.blanks import TensorLayout, blank
 from orchestrator.planner.tracing.layers import layer_kinds
-from orchestrator.planner.tracing.timeline import highest
+from orchestrator.planner.tracing.shape_only import TensorLayout, shape_only
+from orchestrator.planner.tracing.timeline import peak_activation_bytes
 from orchestrator.spec.events import ignore
 from orchestrator.tasks.next_token import next_token
 from tests.support.planning import bare_job, save_config
@@ -77,7 +77,9 @@ def really_allocated(job, shape, recompute, packing):
 def test_the_traced_peak_is_the_allocators(job_of, family, overrides, recompute):
     job, shape = job_of(family, overrides), shape_for(family)
     traced_model = TracedModel(job)
-    traced = highest(traced_model.training(shape, recompute, "cpu", Setting(packing=bool(job.plan.packing))))
+    traced = peak_activation_bytes(
+        traced_model.training(shape, recompute, "cpu", Setting(packing=bool(job.plan.packing)))
+    )
     assert traced_model.untraceable is None
     assert traced == pytest.approx(really_allocated(job, shape, recompute, job.plan.packing), rel=0.03)
 
@@ -89,9 +91,9 @@ def test_the_work_of_a_trace_does_not_grow_with_depth(job_of, monkeypatch):
     monkeypatch.setattr(recorder, "_MOST_OPERATIONS", 1000)
     few, many = (traced_model.training(shape_for("llama"), 0.0, "cpu") for traced_model in (shallow, deep))
     assert deep.untraceable is None
-    assert sum(stretch.kernels for stretch in many) > 10_000
-    assert sum(stretch.opening == "gradient" for stretch in many) == len(deep.inventory.weights)
-    assert 8 < highest(many) / highest(few) < 10
+    assert sum(interval.kernels for interval in many) > 10_000
+    assert sum(interval.opening == "gradient" for interval in many) == len(deep.inventory.weights)
+    assert 8 < peak_activation_bytes(many) / peak_activation_bytes(few) < 10
 
 
 def test_sliding_and_full_attention_are_different_kinds_of_layer(job_of):
@@ -108,12 +110,14 @@ def test_sliding_and_full_attention_are_different_kinds_of_layer(job_of):
         ("gpt2", "fp32", "efficient", False),
         ("gpt2", "fp16", "unfused", True),
         ("llama", "bf16", "flash", False),
-        ("llama", "fp16", "efficient", False),  # its shared key heads are repeated
+        ("llama", "fp16", "efficient", False),  # its GQA are repeated
     ],
 )
 def test_attention_grows_as_on_the_target(job_of, family, precision, kernels, is_quadratic):
     traced_model = TracedModel(job_of(family, {"train.precision": precision}, vocab_size=259))
-    short, long = (highest(traced_model.training(shape_for(family, length), 0.5, kernels)) for length in (512, 1024))
+    short, long = (
+        peak_activation_bytes(traced_model.training(shape_for(family, length), 0.5, kernels)) for length in (512, 1024)
+    )
     assert traced_model.untraceable is None
     assert long / short > 3 if is_quadratic else long / short < 2.05
 
@@ -135,7 +139,9 @@ def test_the_kernels_that_a_gpu_will_run_are_traced(tmp_path, family, kernels, n
     job = bare_job(save_config(tmp_path, family), {"model.init": "random", "train.precision": "bf16"}).with_defaults()
     traced_model, style = TracedModel(job), Setting(packing=True)
     assert ", ".join(kernel.name for kernel in traced_model.chosen_kernels(kernels, style)).startswith(names)
-    on_gpu, on_cpu = (highest(traced_model.training(shape_for(family), 0.5, it, style)) for it in (kernels, "cpu"))
+    on_gpu, on_cpu = (
+        peak_activation_bytes(traced_model.training(shape_for(family), 0.5, it, style)) for it in (kernels, "cpu")
+    )
     assert traced_model.untraceable is None and on_gpu > 0
     assert kernels == "efficient" or on_gpu != on_cpu
 
@@ -146,7 +152,7 @@ def test_more_trained_tokens_never_take_less_memory(tmp_path, adapter):
     job = bare_job(save_config(tmp_path, vocab_size=2**16), {"adapter": adapter, "train.precision": "fp32"})
     traced_model = TracedModel(job.with_defaults())
     peaks = [
-        highest(traced_model.training((RowShape(600, 0, trained),), 0.0, "cpu"))
+        peak_activation_bytes(traced_model.training((RowShape(600, 0, trained),), 0.0, "cpu"))
         for trained in (200, 256, 257, 512, 513)
     ]
     assert peaks == sorted(peaks)
@@ -155,13 +161,14 @@ def test_more_trained_tokens_never_take_less_memory(tmp_path, adapter):
 def test_stage_3_keeps_the_inputs_of_frozen_layers(job_of):
     traced_model = TracedModel(job_of("llama", {"adapter": {"type": "lora", "targets": ["q_proj"]}}))
     plain, sharded = (
-        highest(traced_model.training(shape_for("llama"), 0.0, "cpu", Setting(stage_3))) for stage_3 in (False, True)
+        peak_activation_bytes(traced_model.training(shape_for("llama"), 0.0, "cpu", Setting(stage_3)))
+        for stage_3 in (False, True)
     )
     inputs_of_a_layer = 2 * 96 * (64 + 192) * 4  # of the gate and up projections, and of the down projection
     assert sharded - plain == pytest.approx(7 * inputs_of_a_layer, rel=0.15)
 
 
 def test_a_blank_tensor_can_be_larger_than_ram():
-    tensor = blank(TensorLayout((2**19, 2**19), (2**19, 1), torch.float32))
+    tensor = shape_only(TensorLayout((2**19, 2**19), (2**19, 1), torch.float32))
     assert tensor.nbytes == 2**40
     assert tensor[-1, -1].item() == 0

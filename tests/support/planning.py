@@ -5,8 +5,11 @@ import transformers
 
 from orchestrator import Job
 from orchestrator.data.examples import Sizes
+from orchestrator.data.resolved import ResolvedJob
+from orchestrator.planner.choose import choose_plan
 from orchestrator.planner.gpus import find_card
 from orchestrator.planner.machines import Machines
+from orchestrator.planner.problem import PlanningProblem
 from orchestrator.spec.hardware import Device, Hardware, Node
 from orchestrator.spec.units import GIB
 from tests.support.tiny import CONFIGS
@@ -34,6 +37,14 @@ def bare_job(model, overrides=None):
 
 def sizes_of(lengths):
     return Sizes(np.array(lengths), np.zeros(len(lengths), int), np.array(lengths) - 1)
+
+
+def problem_of(job, hardware, workers, sizes, eval_sizes=()):
+    return PlanningProblem(ResolvedJob(job, None, [sizes, *eval_sizes]), hardware, workers)
+
+
+def plan_for(job, hardware, workers, sizes, failed=(), eval_sizes=()):
+    return choose_plan(ResolvedJob(job, None, [sizes, *eval_sizes]), hardware, workers, failed)
 
 
 def gpus(name, count=1, host_gib=None):

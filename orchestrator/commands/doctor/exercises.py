@@ -130,7 +130,7 @@ def training() -> str:
 
 
 def cpu_adam() -> str:
-    from orchestrator.engine.backends import cpu_adam
+    from orchestrator.engine.optimizers import cpu_adam
 
     if not cpu_adam.is_installed():
         raise AbsentError("not built, so offload uses torch's fused AdamW")

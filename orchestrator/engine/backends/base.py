@@ -5,22 +5,23 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
+from orchestrator.engine.optimizers.base import Optimizer
 from orchestrator.models.network import Network
 from orchestrator.models.tensor_files import LazyTensor
 
 Result = TypeVar("Result")
 
-MOMENT_MARK = ":"
-"""Stands between the name of a parameter and that of one of Adafactor's moments."""
+STATE_MARK = ":"
+"""Stands between the name of a parameter and the key of a state tensor that has a shape of its own."""
 
 
 class StateSlice(NamedTuple):
-    """A stretch of one flattened parameter's fp32 state. The tensors are views of the backend's own."""
+    """A range of one flattened parameter's training state. The tensors are views of the backend's own."""
 
     name: str
     start: int
     tensors: dict[str, torch.Tensor]
-    """The master weight, and Adam's moments. Each of Adafactor's has a shape, and so a slice, of its own."""
+    """The fp32 master weight and the optimizer's elementwise state, each of shape [length]."""
 
     @property
     def length(self) -> int:
@@ -28,24 +29,30 @@ class StateSlice(NamedTuple):
 
     @classmethod
     def of(
-        cls, name: str, start: int, optimizer: torch.optim.Optimizer, master: torch.Tensor, offset: int, length: int
+        cls, name: str, start: int, optimizer: Optimizer, master: torch.Tensor, offset: int, length: int
     ) -> "StateSlice":
-        """From `offset` in a tensor that `optimizer` updates."""
-        state = optimizer.state[master]
-        whole = {"weight": master} | {kind: state[kind] for kind in ("exp_avg", "exp_avg_sq") if "exp_avg" in state}
-        return cls(
-            name, start, {kind: tensor.detach().view(-1)[offset : offset + length] for kind, tensor in whole.items()}
-        )
+        """Takes `length` elements from `offset` on in `master`. They are those from `start` on in the parameter."""
+        tensors = {"weight": master}
+        for key, (tensor, declared) in optimizer.state_of(master).items():
+            if declared.is_elementwise:
+                tensors[key] = tensor
+        flat = {key: tensor.detach().view(-1)[offset : offset + length] for key, tensor in tensors.items()}
+        return cls(name, start, flat)
+
+    @classmethod
+    def of_shaped_state(cls, name: str, key: str, tensor: torch.Tensor, start: int, end: int) -> "StateSlice":
+        """State with a shape of its own, such as a factored moment or block scales, is a slice by itself."""
+        return cls(name + STATE_MARK + key, start, {"moment": tensor.view(-1)[start:end]})
 
 
 class Backend(Protocol):
     """Every method is collective: all ranks call it, in the same order."""
 
     network: Network
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer
 
     def run(self, compute: Callable[[Network], Result]) -> Result:
-        """A forward pass."""
+        """Runs a forward pass."""
 
     def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
         """Adds this loss's gradient, in fp32, to the sum over all ranks and micro-batches."""
@@ -54,10 +61,10 @@ class Backend(Protocol):
         """Clips, updates and clears. Gives the norm before clipping; if that is not finite, nothing was updated."""
 
     def whole(self, tensor: torch.Tensor) -> LazyTensor:
-        """A parameter or buffer of the network, unsharded."""
+        """Gives a parameter or buffer of the network, unsharded."""
 
     def state(self, *, to_overwrite: bool = False) -> Iterator[list[StateSlice]]:
-        """Groups of slices, each valid until the next is asked for. The optimizer must have made a step.
+        """Gives groups of slices, each valid until the next is asked for. The optimizer must have made a step.
 
         To be read, they cover each element once over all ranks. To be overwritten, they cover all that this rank
         holds, and the network takes up the new weights when the iterator ends.

@@ -46,10 +46,10 @@ def reduce_scatter(
         total.copy_(parts[rank])
     arrived = total.new_empty(min(len(total), PIECE_ELEMENTS))
     for distance in range(1, ranks):
-        receiver, sender = (rank + distance) % ranks, (rank - distance) % ranks
-        sending = [
-            distributed.isend(it, group=group, group_dst=receiver) for it in parts[receiver].split(PIECE_ELEMENTS)
-        ]
+        receiver = (rank + distance) % ranks
+        sender = (rank - distance) % ranks
+        outgoing = parts[receiver].split(PIECE_ELEMENTS)
+        sending = [distributed.isend(piece, group=group, group_dst=receiver) for piece in outgoing]
         for piece in total.split(PIECE_ELEMENTS):
             distributed.recv(arrived[: len(piece)], group=group, group_src=sender)
             piece.add_(arrived[: len(piece)])

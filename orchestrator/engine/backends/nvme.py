@@ -48,6 +48,7 @@ def sole_builder() -> Iterator[None]:
     root.mkdir(parents=True, exist_ok=True)
     with (root / "orchestrator.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for mark in [mark for op in _OPS for mark in root.glob(f"**/{op}/lock")]:
-            mark.unlink()
+        for op in _OPS:
+            for mark in list(root.glob(f"**/{op}/lock")):
+                mark.unlink()
         yield

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import distributed, nn
 
-from orchestrator.engine.backends.base import MOMENT_MARK, Result, StateSlice
-from orchestrator.engine.optimizer import build_optimizer, set_learning_rate
+from orchestrator.engine.backends.base import Result, StateSlice
+from orchestrator.engine.optimizers.base import Optimizer
 from orchestrator.engine.ranks import Ranks
 from orchestrator.models.network import Network
 from orchestrator.models.tensor_files import LazyTensor
@@ -20,10 +20,12 @@ _NORM_ELEMENTS = 2**18  # an fp32 norm of much more drifts by 1e-4 on the CPU
 
 class PlainBackend:
     def __init__(self, network: Network, train: TrainSpec, ranks: Ranks) -> None:
-        self.network, self._ranks, self._max_norm = network, ranks, train.max_grad_norm
+        self.network = network
+        self._ranks = ranks
+        self._max_norm = train.max_grad_norm
         self._weights = network.trainable()
         self._masters = {name: _master_of(weight) for name, weight in self._weights.items()}
-        self.optimizer = build_optimizer(train, self._masters)
+        self.optimizer = Optimizer(train, self._masters)
 
     def run(self, compute: Callable[[Network], Result]) -> Result:
         return self.network(compute=compute)
@@ -33,14 +35,11 @@ class PlainBackend:
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
         gradients = self._summed_gradients()
-        pieces = (piece for gradient in gradients for piece in gradient.reshape(-1).split(_NORM_ELEMENTS))
-        norm = (
-            nn.utils.get_total_norm(list(pieces) if self._ranks.device.type == "cpu" else gradients).item() / loss_scale
-        )
+        norm = self._norm_of(gradients) / loss_scale
         if math.isfinite(norm):
             clipping = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
             torch._foreach_mul_(gradients, clipping / loss_scale)
-            set_learning_rate(self.optimizer, learning_rate)
+            self.optimizer.set_learning_rate(learning_rate)
             self.optimizer.step()
             self._refresh_weights()
         self.optimizer.zero_grad()
@@ -50,21 +49,31 @@ class PlainBackend:
         return LazyTensor.of(tensor)
 
     def state(self, *, to_overwrite: bool = False) -> Iterator[list[StateSlice]]:
-        rank, size = (0, 1) if to_overwrite else (self._ranks.rank, self._ranks.size)
         slices = []
         for name, master in self._masters.items():
-            start, end = (master.numel() * edge // size for edge in (rank, rank + 1))
+            start, end = self._own_range(master, to_overwrite)
             slices.append(StateSlice.of(name, start, self.optimizer, master, start, end - start))
-            state = self.optimizer.state[master]
-            for kind in (kind for kind in state if kind.startswith("exp_avg_sq") and "exp_avg" not in state):
-                start, end = (state[kind].numel() * edge // size for edge in (rank, rank + 1))
-                slices.append(StateSlice(name + MOMENT_MARK + kind, start, {"moment": state[kind].view(-1)[start:end]}))
+            for key, (tensor, declared) in self.optimizer.state_of(master).items():
+                if not declared.is_elementwise:
+                    slices.append(StateSlice.of_shaped_state(name, key, tensor, *self._own_range(tensor, to_overwrite)))
         yield slices
         if to_overwrite:
             self._refresh_weights()
 
     def close(self) -> None:
-        self.optimizer.state.clear()
+        self.optimizer.release_state()
+
+    def _own_range(self, tensor: torch.Tensor, to_overwrite: bool) -> tuple[int, int]:
+        """Every rank restores the whole of a tensor, but writes only an equal part of it."""
+        elements = tensor.numel()
+        if to_overwrite:
+            return 0, elements
+        return elements * self._ranks.rank // self._ranks.size, elements * (self._ranks.rank + 1) // self._ranks.size
+
+    def _norm_of(self, gradients: list[torch.Tensor]) -> float:
+        if self._ranks.device.type == "cpu":
+            gradients = [piece for gradient in gradients for piece in gradient.reshape(-1).split(_NORM_ELEMENTS)]
+        return nn.utils.get_total_norm(gradients).item()
 
     def _summed_gradients(self) -> list[torch.Tensor]:
         gradients = []
@@ -81,12 +90,14 @@ class PlainBackend:
 
     @torch.no_grad()
     def _refresh_weights(self) -> None:
-        if rounded := [name for name, weight in self._weights.items() if weight is not self._masters[name]]:
+        """Copies the fp32 masters into those weights that are kept in half precision."""
+        rounded = [name for name, weight in self._weights.items() if weight is not self._masters[name]]
+        if rounded:
             torch._foreach_copy_([self._weights[name] for name in rounded], [self._masters[name] for name in rounded])
 
 
 def _master_of(weight: nn.Parameter) -> torch.Tensor:
-    """The fp32 tensor that collects the weight's gradients and takes its updates."""
+    """Gives the fp32 tensor that collects the weight's gradients and takes its updates."""
     if weight.dtype == torch.float32:
         return weight
     master = weight.detach().float()
@@ -96,17 +107,23 @@ def _master_of(weight: nn.Parameter) -> torch.Tensor:
 
 def _move_gradient(master: torch.Tensor, weight: torch.Tensor) -> None:
     assert weight.grad is not None
-    master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+    if master.grad is None:
+        master.grad = weight.grad.float()
+    else:
+        master.grad.add_(weight.grad)
     weight.grad = None
 
 
 def _buckets(gradients: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Groups flat pieces of the gradients for the all-reduce, with at most `BUCKET_ELEMENTS` in a group."""
     bucket: list[torch.Tensor] = []
     elements = 0
-    for piece in (piece for gradient in gradients for piece in gradient.view(-1).split(BUCKET_ELEMENTS)):
-        if elements + len(piece) > BUCKET_ELEMENTS:
-            yield bucket
-            bucket, elements = [], 0
-        bucket.append(piece)
-        elements += len(piece)
+    for gradient in gradients:
+        for piece in gradient.view(-1).split(BUCKET_ELEMENTS):
+            if elements + len(piece) > BUCKET_ELEMENTS:
+                yield bucket
+                bucket = []
+                elements = 0
+            bucket.append(piece)
+            elements += len(piece)
     yield bucket

@@ -13,7 +13,7 @@ from orchestrator.engine.backends import zero_internals
 from orchestrator.engine.backends.base import Result, StateSlice
 from orchestrator.engine.backends.nvme import build_nvme_ops, private_swap_folder
 from orchestrator.engine.backends.zero_config import Buffers, deepspeed_config, kept_gathered
-from orchestrator.engine.optimizer import AdamW, build_optimizer, set_learning_rate
+from orchestrator.engine.optimizers.base import Build, Optimizer
 from orchestrator.engine.ranks import Ranks
 from orchestrator.models.loading import DTYPES, ModelLoader
 from orchestrator.models.network import Network
@@ -24,8 +24,10 @@ from orchestrator.spec.units import parse_seconds
 
 
 class ZeroBackend:
-    def __init__(self, loader: ModelLoader, job: Job, plan: Plan, ranks: Ranks, adamw: AdamW) -> None:
-        self._ranks, self._stage = ranks, plan.zero
+    def __init__(self, loader: ModelLoader, job: Job, plan: Plan, ranks: Ranks, build: Build | None = None) -> None:
+        """`build` takes the place of the optimizer's own way to be built."""
+        self._ranks = ranks
+        self._stage = plan.zero
         self._swap_path = private_swap_folder(job, plan)
         timeout = timedelta(seconds=parse_seconds(job.resources.collective_timeout))
         zero_internals.join_process_group(ranks.device, timeout)
@@ -33,10 +35,13 @@ class ZeroBackend:
             build_nvme_ops()
         buffers = Buffers.for_model(loader.model)
         config = deepspeed_config(job.train, plan, buffers, self._swap_path, gpu=ranks.device.type == "cuda")
-        shard = zero_internals.parameter_sharder(config, DTYPES[job.train.precision]) if plan.zero == 3 else None
+        shard = None
+        if plan.zero == 3:
+            shard = zero_internals.parameter_sharder(config, DTYPES[job.train.precision])
         self.network = loader.load(ranks.device, shard)
-        self.optimizer = build_optimizer(job.train, self.network.trainable(), adamw)
-        self._engine = zero_internals.Engine(self.network, self.optimizer, config)
+        self.optimizer = Optimizer(job.train, self.network.trainable(), build)
+        (torch_optimizer,) = self.optimizer.parts
+        self._engine = zero_internals.Engine(self.network, torch_optimizer, config)
         self._kept: list[nn.Parameter] = []
         if plan.keep_gathered:
             weights = list(self.network.parameters())
@@ -56,11 +61,13 @@ class ZeroBackend:
         self._engine.backward(loss * self._ranks.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
-        set_learning_rate(self.optimizer, learning_rate)
+        self.optimizer.set_learning_rate(learning_rate)
         if self._stage == 1:
             zero_internals.fill_missing_gradients(self._engine.optimizer)
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        if not self._engine.was_step_applied():
+            return math.inf
+        return float(self._engine.get_global_grad_norm())
 
     def whole(self, tensor: torch.Tensor) -> LazyTensor:
         if not hasattr(tensor, "ds_shape"):
@@ -74,9 +81,10 @@ class ZeroBackend:
 
     def state(self, *, to_overwrite: bool = False) -> Iterator[list[StateSlice]]:
         names = {weight: name for name, weight in self.network.trainable().items()}
+        zero = self._engine.optimizer
         if self._stage == 3:
-            return zero_internals.stage_3_state(self._engine.optimizer, names, self._ranks.rank, to_overwrite)
-        return zero_internals.stage_1_and_2_state(self._engine.optimizer, names, to_overwrite)
+            return zero_internals.stage_3_state(zero, self.optimizer, names, self._ranks.rank, to_overwrite)
+        return zero_internals.stage_1_and_2_state(zero, self.optimizer, names, to_overwrite)
 
     def close(self) -> None:
         self._engine.destroy()

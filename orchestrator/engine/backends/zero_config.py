@@ -32,18 +32,25 @@ class Buffers:
         sizes = [parameter.numel() for parameter in skeleton.parameters()]
         trainable = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
         bucket = min(max(sum(sizes) // 32, 1), 50_000_000)
-        return cls(min(bucket, trainable), bucket, min(bucket // 64, 100_000), bucket, max(sizes))
+        return cls(
+            reduce=min(bucket, trainable),
+            prefetch=bucket,
+            persistent=min(bucket // 64, 100_000),
+            sub_group=bucket,
+            largest=max(sizes),
+        )
 
 
 def kept_gathered(sizes: Sequence[int], share: float) -> list[int]:
-    """The positions, among weights of these sizes in bytes, of those that stay gathered through a step.
+    """Gives the positions, among weights of these sizes in bytes, of those that stay gathered through a step.
 
     The largest come first: gathering those for each use takes the most memory beside the weight itself.
     """
-    kept, room = [], share * sum(sizes)
+    kept = []
+    budget = share * sum(sizes)
     for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
-        room -= sizes[position]
-        if room < 0:
+        budget -= sizes[position]
+        if budget < 0:
             break
         kept.append(position)
     return kept
@@ -91,4 +98,7 @@ def deepspeed_config(
 
 
 def _offload(where: Offload, swap_path: str | None, gpu: bool) -> dict[str, Any]:
-    return {"device": where, "pin_memory": gpu} | ({"nvme_path": swap_path} if where == "nvme" else {})
+    settings: dict[str, Any] = {"device": where, "pin_memory": gpu}
+    if where == "nvme":
+        settings["nvme_path"] = swap_path
+    return settings

@@ -1,4 +1,4 @@
-"""Every use of DeepSpeed's private names. The tests of the rule fail if one of them changes."""
+"""Every use of DeepSpeed's private names. The tests of plan invariance fail if one of them changes."""
 
 import os
 import warnings
@@ -18,6 +18,7 @@ from torch import nn
 
 from orchestrator.engine.backends import gloo
 from orchestrator.engine.backends.base import StateSlice
+from orchestrator.engine.optimizers.base import Optimizer
 from orchestrator.spec.errors import RunError
 
 _PLAIN_LINEAR = nn.functional.linear
@@ -58,7 +59,7 @@ def whole_bytes(weight: Any) -> int:
 def gather_until_the_step(weights: Sequence[Any]) -> None:
     """Stage 3 then releases them only when it releases all weights, as it does before the update.
 
-    Its own settings for keeping weights hold only once it has seen two equal passes, so a rehearsal would not meet
+    Its own settings for keeping weights hold only once it has seen two equal passes, so the dry run would not meet
     the memory that they take. Gathered here, they also leave its whole budget for prefetching to the other weights.
     """
     for weight in weights:
@@ -96,21 +97,24 @@ def fill_missing_gradients(zero: Any) -> None:
                     zero._fill_param_grad_accum_attribute(weight)
 
 
-def stage_1_and_2_state(zero: Any, names: dict[nn.Parameter, str], to_overwrite: bool) -> Iterator[list[StateSlice]]:
-    """A rank holds one stretch of each group's parameters, laid end to end."""
+def stage_1_and_2_state(
+    zero: Any, optimizer: Optimizer, names: dict[nn.Parameter, str], to_overwrite: bool
+) -> Iterator[list[StateSlice]]:
+    """A rank holds one slice of each group's parameters, laid end to end."""
     for weights, master in zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True):
         slices = []
         for weight in weights:
             if mapping := weight._hp_mapping:
-                part, offset = mapping.lp_fragment_address, mapping.hp_fragment_address.start
-                slices.append(StateSlice.of(names[weight], int(part.start), zero.optimizer, master, offset, part.numel))
+                part = mapping.lp_fragment_address
+                offset = mapping.hp_fragment_address.start
+                slices.append(StateSlice.of(names[weight], int(part.start), optimizer, master, offset, part.numel))
         yield slices
     if to_overwrite:
         zero.update_lp_params()
 
 
 def stage_3_state(
-    zero: Any, names: dict[nn.Parameter, str], rank: int, to_overwrite: bool
+    zero: Any, optimizer: Optimizer, names: dict[nn.Parameter, str], rank: int, to_overwrite: bool
 ) -> Iterator[list[StateSlice]]:
     """A rank holds an equal part of every parameter, padded where it does not divide."""
     if to_overwrite:
@@ -119,11 +123,12 @@ def stage_3_state(
         on_nvme = zero._swappable_optimizer_subgroup(group)
         if on_nvme:
             zero._optimizer_states_and_gradient_swap_in(group)
-        slices, offset = [], 0
+        slices = []
+        offset = 0
         for weight in weights:
             part = weight.partition_numel()
             length = max(0, min(part, weight.ds_numel - rank * part))
-            slices.append(StateSlice.of(names[weight], rank * part, zero.optimizer, master, offset, length))
+            slices.append(StateSlice.of(names[weight], rank * part, optimizer, master, offset, length))
             offset += part
         try:
             yield slices

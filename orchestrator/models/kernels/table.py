@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from orchestrator.models.families.table import FAMILIES
-from orchestrator.models.kernel_api.features import FLASH, LIGER, TRITON, Feature
+from orchestrator.models.kernel_api.features import FLASH, LIGER, TRITON, Capabilities, Feature
 from orchestrator.models.kernel_api.kernel import Kernel, Setting, uncompiled
 from orchestrator.models.kernels import elementwise, flash, head, liger, lora
 from orchestrator.models.network import Network
@@ -95,7 +95,8 @@ FEATURES = {feature.name: feature for kernel in KERNELS for feature in kernel.ne
 
 
 def features_of(device: torch.device, dtype: torch.dtype) -> list[Feature]:
-    return [feature for feature in FEATURES.values() if feature.is_present(device, dtype)]
+    capabilities = Capabilities.of(device, dtype)
+    return [feature for feature in FEATURES.values() if feature.is_present(capabilities)]
 
 
 def optional_kernels(network: Network) -> list[Kernel]:

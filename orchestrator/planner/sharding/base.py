@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,36 +11,43 @@ import torch
 from torch import nn
 
 from orchestrator.engine.backends.zero_config import Buffers
+from orchestrator.engine.optimizers.base import UpdateRule
+from orchestrator.planner.device_profile import DeviceProfile
 from orchestrator.planner.tracing.timeline import Timeline, Weight
 from orchestrator.spec.plan import Plan
 
-DOUBLE = 8  # DeepSpeed takes a gradient's norm from an fp64 copy
+FP64_BYTES = 8  # DeepSpeed takes a gradient's norm from an fp64 copy
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """A model's parameters, and the bytes that training keeps for each element of those that train."""
+    """A model's parameters, and what the optimizer keeps for those that train."""
 
     weights: tuple[Weight, ...]
     buffers: Buffers
     constant_bytes: int
     """Tensors that are no parameters, and are never sharded."""
-    overflows: bool
-    """Whether it trains in fp16."""
-    gradient: int = 4
-    master: int = 4
-    moments: int = 8
-    factored_bytes: int = 0
-    """All of Adafactor's moments, which it has in place of those: of a matrix, one row and one column."""
+    is_fp16: bool
+    state_bytes: int
+    """All of the optimizer's state, without the master weights."""
+    gradient_copies: int
+    """Temporary copies of a parameter's gradient, while the optimizer updates that parameter."""
+    checkpoint_bytes: int
+    gradient_itemsize: int = 4
+    """The engine sums gradients in fp32."""
+    master_itemsize: int = 4
 
     @classmethod
-    def of(cls, model: nn.Module, factored: bool = False) -> "Inventory":
-        constants = sum(buffer.nbytes for buffer in model.buffers())
-        overflows = any(weight.dtype == torch.float16 for weight in model.parameters())
-        inventory = cls(tuple(map(Weight.of, model.parameters())), Buffers.for_model(model), constants, overflows)
-        shapes = [weight.shape for weight in model.parameters() if weight.requires_grad]
-        elements = sum(it[:-2].numel() * sum(it[-2:]) for it in shapes)
-        return replace(inventory, moments=0, factored_bytes=4 * elements) if factored else inventory
+    def of(cls, model: nn.Module, rule: UpdateRule) -> "Inventory":
+        return cls(
+            weights=tuple(map(Weight.of, model.parameters())),
+            buffers=Buffers.for_model(model),
+            constant_bytes=sum(buffer.nbytes for buffer in model.buffers()),
+            is_fp16=any(weight.dtype == torch.float16 for weight in model.parameters()),
+            state_bytes=rule.state_bytes(model),
+            gradient_copies=rule.gradient_copies,
+            checkpoint_bytes=rule.checkpoint_bytes(model),
+        )
 
     @cached_property
     def trained(self) -> list[int]:
@@ -83,83 +90,91 @@ def largest_of(usages: Iterable[Usage]) -> Usage:
     return max(usages, key=lambda usage: usage.total)
 
 
-class Beside(NamedTuple):
-    """What a backend holds in one stretch of a timeline, beyond what it always holds."""
+class Transient(NamedTuple):
+    """What a backend holds in one interval of a timeline, beyond what it always holds."""
 
     gradients: int = 0
     buffers: int = 0
     opening_buffers: int = 0
-    """In place of `buffers`, while it acts on the stretch's opening."""
+    """In place of `buffers`, while it acts on the interval's opening."""
 
 
 class Sharding(ABC):
-    """All figures are those of the fullest rank."""
+    """The memory of one backend under one plan. All figures are those of the rank that holds most."""
 
-    def __init__(self, inventory: Inventory, plan: Plan, on_gpu: bool) -> None:
-        self.inventory, self.plan, self.on_gpu = inventory, plan, on_gpu
-        self.trained, self.elements, self.largest = (
-            inventory.trained,
-            inventory.trained_elements,
-            max(inventory.trained),
-        )
+    def __init__(self, inventory: Inventory, plan: Plan, device: DeviceProfile) -> None:
+        self.inventory = inventory
+        self.plan = plan
+        self.device = device
+        self.weight_bytes = inventory.weight_bytes
+        self.itemsize = inventory.itemsize
+        self.gradient_itemsize = inventory.gradient_itemsize
+        self.master_itemsize = inventory.master_itemsize
+        self.trained = inventory.trained
+        self.elements = inventory.trained_elements
+        self.largest = max(inventory.trained)
         self.shard = math.ceil(self.elements / plan.workers)
-        self.itemsize, self.weight_bytes = inventory.itemsize, inventory.weight_bytes
-        self.widens = self.itemsize < inventory.gradient
+        """The trainable elements of one rank under ZeRO."""
+        self.shard_state_bytes = inventory.state_bytes * self.shard // self.elements
+        self.upcasts = self.itemsize < self.gradient_itemsize
         """Whether gradients are summed in a wider type than they are computed in."""
 
     @abstractmethod
     def resident(self) -> Usage:
-        """On the device between steps."""
+        """Gives what is on the device between steps."""
 
     def offloaded(self) -> Usage:
-        """In the host's RAM, at its fullest."""
+        """Gives what is in the host's RAM, at its peak."""
         return Usage()
 
     @abstractmethod
-    def beside(self, timeline: Timeline, accumulating: bool) -> Iterator[Beside]:
-        """One for each stretch. When `accumulating`, an earlier micro-batch has left its gradients."""
+    def transient(self, timeline: Timeline, accumulating: bool) -> Iterator[Transient]:
+        """Yields one for each interval. Under gradient accumulation, an earlier micro-batch has left its gradients."""
 
     @abstractmethod
     def update(self) -> Usage:
-        """On the device during the optimizer's step, beyond what is resident."""
+        """Gives what is on the device during the optimizer's step, beyond what is resident."""
 
-    def in_all_pools(self, timeline: Timeline, fullest: Usage) -> int:
+    def in_all_pools(self, timeline: Timeline, peak: Usage) -> int:
         """A GPU keeps a pool of blocks for each stream. This is the sum of their peaks, in a pass with this peak."""
-        return fullest.total
+        return peak.total
 
     def setup(self) -> Usage:
-        """All that is on the device while the backend takes over the loaded weights."""
+        """Gives all that is on the device while the backend takes over the loaded weights."""
         return Usage(weights=self.resident().weights)
 
     def kept_of(self, weight: Weight) -> int:
-        """The bytes that stay on the device when this weight has been loaded."""
+        """Gives the bytes that stay on the device when this weight has been loaded."""
         return weight.nbytes
 
     def saving(self) -> Usage:
-        """On the device while the model is written, beyond what is resident."""
+        """Gives what is on the device while the model is written, beyond what is resident."""
         return Usage()
 
-    def fullest(self, timeline: Timeline, accumulating: bool = False) -> Usage:
-        """The device at the peak of a pass."""
-        level, peak = 0, (0, 0, 0)
-        for stretch, held in zip(timeline, self.beside(timeline, accumulating), strict=True):
+    def peak(self, timeline: Timeline, accumulating: bool = False) -> Usage:
+        """Gives what is on the device at the peak of a pass."""
+        level = 0
+        peak = (0, 0, 0)  # plain tuples, as this loop runs for every interval of every candidate plan
+        for interval, held in zip(timeline, self.transient(timeline, accumulating), strict=True):
             opening = (held.gradients, level, held.opening_buffers)
-            during = (held.gradients, level + stretch.rise, held.buffers)
-            peak, level = max(peak, opening, during, key=sum), level + stretch.change
-        return self.resident() + Usage(gradients=peak[0], activations=peak[1], buffers=peak[2])
+            during = (held.gradients, level + interval.rise, held.buffers)
+            peak = max(peak, opening, during, key=sum)
+            level += interval.change
+        gradients, activations, buffers = peak
+        return self.resident() + Usage(gradients=gradients, activations=activations, buffers=buffers)
 
     def pinned(self, size: int) -> int:
-        """torch rounds each block of page-locked RAM up to a power of two."""
-        return 2 ** (size - 1).bit_length() if self.on_gpu and size else size
+        """torch rounds each block of pinned memory up to a power of two."""
+        return 2 ** (size - 1).bit_length() if self.device.has_own_memory and size else size
 
 
 def arriving(timeline: Timeline) -> Iterator[int]:
-    """For each stretch, the elements of the gradient that opens it, or 0."""
-    return (stretch.weights[0].elements if stretch.opening == "gradient" else 0 for stretch in timeline)
+    """Yields, for each interval, the elements of the gradient that opens it, or 0."""
+    return (interval.weights[0].elements if interval.opening == "gradient" else 0 for interval in timeline)
 
 
 class Bucket(NamedTuple):
-    """Elements of gradients at the opening of a stretch."""
+    """Elements of gradients at the opening of an interval."""
 
     arrived: int
     reduced: int
@@ -169,7 +184,8 @@ class Bucket(NamedTuple):
 def buckets(timeline: Timeline, capacity: int) -> Iterator[Bucket]:
     """ZeRO reduces its bucket when the next gradient would not fit. One that is larger than the bucket waits alone."""
     waiting = 0
-    for stretch, arrived in zip(timeline, arriving(timeline), strict=True):
-        reduced = waiting if stretch.opening == "end" or (arrived and waiting + arrived > capacity) else 0
+    for interval, arrived in zip(timeline, arriving(timeline), strict=True):
+        is_full = arrived > 0 and waiting + arrived > capacity
+        reduced = waiting if is_full or interval.opening == "end" else 0
         waiting += arrived - reduced
         yield Bucket(arrived, reduced, waiting)

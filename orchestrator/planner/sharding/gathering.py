@@ -30,7 +30,7 @@ class _Request:
 
     @property
     def held(self) -> int:
-        """Elements, without those of the present use."""
+        """Counts its elements, without those of the present use."""
         if not self.used:
             return self.elements
         return self.elements - self.used + (self.elements if self.is_copied_out else 0)
@@ -39,11 +39,11 @@ class _Request:
 def gathered_elements(
     timeline: Timeline, is_always_whole: Callable[[Weight], bool], bucket: int, from_peers: bool
 ) -> Iterator[tuple[int, int]]:
-    """For each stretch: those held during it, and at its opening. `bucket` is 0 where nothing is prefetched."""
+    """Yields the elements held in each interval, and at its opening. `bucket` is 0 where nothing is prefetched."""
     held = _prefetching(list(_uses(timeline, is_always_whole)), bucket, from_peers)
     during = 0
-    for stretch in timeline:
-        if stretch.opening in _USES:
+    for interval in timeline:
+        if interval.opening in _USES:
             during, opening = next(held)
             yield during, opening
         else:
@@ -54,21 +54,21 @@ def _uses(timeline: Timeline, is_always_whole: Callable[[Weight], bool]) -> Iter
     """Frozen weights that were gathered for a recomputation stay until the backward pass has used them."""
     staying: dict[int, int] = {}
     previous = None
-    for stretch in timeline:
-        if stretch.opening == "layer":
+    for interval in timeline:
+        if interval.opening == "layer":
             staying.clear()
-        elif stretch.opening in _USES:
-            weights = stretch.weights
+        elif interval.opening in _USES:
+            weights = interval.weights
             elements = sum(weight.elements for weight in weights if not is_always_whole(weight))
             is_there = staying.pop(id(weights), None) is not None or weights is previous
             yield _Use(0 if is_there else elements, elements + sum(staying.values()))
-            if stretch.opening == "recompute" and not any(weight.trains for weight in weights):
+            if interval.opening == "recompute" and not any(weight.trains for weight in weights):
                 staying[id(weights)] = elements
             previous = weights
 
 
 def _prefetching(uses: list[_Use], bucket: int, from_peers: bool) -> Iterator[tuple[int, int]]:
-    """For each use: what is held until the next one, and what is held while it takes its weights."""
+    """Yields, for each use, what is held until the next one, and what is held while it takes its weights."""
     requests: deque[_Request] = deque()
     ahead = requested = 0
     for number, use in enumerate(uses):
@@ -79,9 +79,11 @@ def _prefetching(uses: list[_Use], bucket: int, from_peers: bool) -> Iterator[tu
         opening = use.present + sum(request.held for request in requests)
         if requests and number + 1 == requests[0].end:
             requests.popleft()
-        start, new = ahead, 0
+        start = ahead
+        new = 0
         while ahead < len(uses) and new < min(bucket, 2 * bucket - use.present - requested):
-            new, ahead = new + uses[ahead].fetched, ahead + 1
+            new += uses[ahead].fetched
+            ahead += 1
         if ahead > start:
             is_shared = new > max(later.fetched for later in uses[start:ahead])
             requests.append(_Request(ahead, new, is_copied_out=is_shared and from_peers))

@@ -3,30 +3,29 @@
 from collections.abc import Iterator
 
 from orchestrator.engine.backends.plain import BUCKET_ELEMENTS
-from orchestrator.planner.sharding.base import Beside, Sharding, Usage, arriving
+from orchestrator.planner.sharding.base import Sharding, Transient, Usage, arriving
 from orchestrator.planner.tracing.timeline import Timeline
-
-_ADAFACTOR_COPIES = 3  # of a gradient, while it updates that weight
 
 
 class Plain(Sharding):
     def resident(self) -> Usage:
-        sizes = self.inventory
-        state = (sizes.moments + (sizes.master if self.widens else 0)) * self.elements + sizes.factored_bytes
-        return Usage(weights=self.weight_bytes + sizes.constant_bytes, optimizer=state)
+        masters = self.master_itemsize * self.elements if self.upcasts else 0
+        weights = self.weight_bytes + self.inventory.constant_bytes
+        return Usage(weights=weights, optimizer=masters + self.inventory.state_bytes)
 
-    def beside(self, timeline: Timeline, accumulating: bool) -> Iterator[Beside]:
+    def transient(self, timeline: Timeline, accumulating: bool) -> Iterator[Transient]:
         held = self.elements if accumulating else 0
         for arrived in arriving(timeline):
             held = min(held + arrived, self.elements)
-            yield Beside(self.inventory.gradient * held, 0, arrived * self._bytes_in_passing(accumulating))
+            yield Transient(self.gradient_itemsize * held, 0, arrived * self._bytes_in_passing(accumulating))
 
     def update(self) -> Usage:
         flat_copies = min(self.elements, 2 * BUCKET_ELEMENTS) if self.plan.workers > 1 else 0
-        copies = max(flat_copies, _ADAFACTOR_COPIES * self.largest if self.inventory.factored_bytes else 0)
-        return Usage(gradients=self.inventory.gradient * self.elements, buffers=self.inventory.gradient * copies)
+        copies = max(flat_copies, self.inventory.gradient_copies * self.largest)
+        return Usage(gradients=self.gradient_itemsize * self.elements, buffers=self.gradient_itemsize * copies)
 
     def _bytes_in_passing(self, accumulating: bool) -> int:
-        """For each element of a new gradient, until it is part of the sum. The CPU widens it before adding it."""
-        widened = self.inventory.gradient if self.widens and accumulating and not self.on_gpu else 0
-        return widened + (self.itemsize if self.widens or accumulating else 0)
+        """Gives the bytes that each element of a new gradient takes until it is part of the sum."""
+        if self.upcasts and accumulating and not self.device.adds_mixed_dtypes:
+            return self.itemsize + self.gradient_itemsize
+        return self.itemsize if self.upcasts or accumulating else 0

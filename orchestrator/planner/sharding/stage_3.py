@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import repeat
 
 from orchestrator.engine.backends.zero_config import NVME_WEIGHT_BUFFERS, kept_gathered
-from orchestrator.planner.sharding.base import DOUBLE, Beside, Sharding, Usage, buckets
+from orchestrator.planner.sharding.base import FP64_BYTES, Sharding, Transient, Usage, buckets
 from orchestrator.planner.sharding.gathering import gathered_elements
-from orchestrator.planner.tracing.timeline import Timeline, Weight, highest
+from orchestrator.planner.tracing.timeline import Timeline, Weight, peak_activation_bytes
 
 _NVME_STATE_BUFFERS = 4  # DeepSpeed's default; each holds one sub-group
 _QUEUED_REDUCTIONS = 2  # DeepSpeed lets the backward pass run so many buckets ahead of their reduction
@@ -20,41 +20,42 @@ class Stage3(Sharding):
         small = sum(weight.nbytes for weight in sizes.weights if weight.elements <= sizes.buffers.persistent)
         always_gathered = min(small, 2 * sizes.buffers.prefetch * self.itemsize) if self._gathers else 0
         weights = sum(map(self.kept_of, sizes.weights)) + always_gathered + sizes.constant_bytes
-        usage = Usage(weights, buffers=sizes.gradient * sizes.buffers.reduce)
+        usage = Usage(weights, buffers=self.gradient_itemsize * sizes.buffers.reduce)
         if self.plan.offload_optimizer != "none":
             return usage
-        weights_are_masters = not self.widens and not self._weights_leave
-        state = sizes.moments + (0 if weights_are_masters else sizes.master)
-        return usage + Usage(gradients=sizes.gradient * self.shard, optimizer=state * self.shard)
+        weights_are_masters = not self.upcasts and not self._weights_leave
+        masters = 0 if weights_are_masters else self.master_itemsize * self.shard
+        return usage + Usage(gradients=self.gradient_itemsize * self.shard, optimizer=masters + self.shard_state_bytes)
 
     def offloaded(self) -> Usage:
-        sizes, groups = self.inventory, self._sub_groups
+        groups = self._sub_groups
         usage = Usage(weights=self._offloaded_weights())
         if self.plan.offload_optimizer == "none":
-            # On a GPU, the shards that train pass through RAM when they are laid end to end.
-            return usage + Usage(buffers=self.itemsize * self.shard * self.on_gpu)
-        usage += Usage(gradients=self.pinned(sizes.gradient * self.shard), buffers=self._checking_gradients())
+            if self.device.has_own_memory:  # the shards that train pass through RAM when they are laid end to end
+                usage += Usage(buffers=self.itemsize * self.shard)
+            return usage
+        usage += Usage(gradients=self.pinned(self.gradient_itemsize * self.shard), buffers=self._checking_gradients())
         if self.plan.offload_optimizer == "nvme":
-            return usage + Usage(optimizer=_NVME_STATE_BUFFERS * self.pinned(sizes.master * max(groups)))
+            return usage + Usage(optimizer=_NVME_STATE_BUFFERS * self.pinned(self.master_itemsize * max(groups)))
         return usage + Usage(
-            gradients=sum(self.pinned(sizes.gradient * group) for group in groups),
-            optimizer=sum(self.pinned(sizes.master * group) for group in groups) + sizes.moments * self.shard,
+            gradients=sum(self.pinned(self.gradient_itemsize * group) for group in groups),
+            optimizer=sum(self.pinned(self.master_itemsize * group) for group in groups) + self.shard_state_bytes,
         )
 
-    def beside(self, timeline: Timeline, accumulating: bool) -> Iterator[Beside]:
+    def transient(self, timeline: Timeline, accumulating: bool) -> Iterator[Transient]:
         kept = sum(self._kept_sizes)
         for gathered, reducing in zip(self._gathered(timeline), self._reduced(timeline), strict=True):
-            yield Beside(0, kept + gathered[0] + reducing[0], kept + gathered[1] + reducing[1])
+            yield Transient(0, kept + gathered[0] + reducing[0], kept + gathered[1] + reducing[1])
 
-    def in_all_pools(self, timeline: Timeline, fullest: Usage) -> int:
+    def in_all_pools(self, timeline: Timeline, peak: Usage) -> int:
         if not self.plan.overlap:
-            return fullest.total
+            return peak.total
         queued_gradients = _QUEUED_REDUCTIONS * self.itemsize * self.inventory.buffers.reduce
-        computing = self.resident().total + sum(self._kept_sizes) + highest(timeline) + queued_gradients
+        computing = self.resident().total + sum(self._kept_sizes) + peak_activation_bytes(timeline) + queued_gradients
         return computing + max(map(max, self._gathered(timeline))) + max(map(max, self._reduced(timeline)))
 
     def _gathered(self, timeline: Timeline) -> Iterator[tuple[int, int]]:
-        """Bytes of the weights that are gathered for single uses: during each stretch, and at its opening."""
+        """Yields the bytes of the weights that are gathered for single uses: in each interval, and at its opening."""
         if not self._gathers:
             return repeat((0, 0), len(timeline))
         from_peers = self.plan.workers > 1
@@ -62,7 +63,7 @@ class Stage3(Sharding):
         return ((self.itemsize * during, self.itemsize * opening) for during, opening in elements)
 
     def _reduced(self, timeline: Timeline) -> Iterator[tuple[int, int]]:
-        """Bytes of whole gradients outside the bucket: during each stretch, and at its opening."""
+        """Yields the bytes of whole gradients outside the bucket: during each interval, and at its opening."""
         capacity = self.inventory.buffers.reduce
         for arrived, reduced, waiting in buckets(timeline, capacity):
             alone = waiting if waiting > capacity else 0
@@ -71,7 +72,7 @@ class Stage3(Sharding):
     def update(self) -> Usage:
         if self.plan.offload_optimizer != "none":
             return Usage()
-        return Usage(buffers=max(self._checking_gradients(), self.inventory.gradient * max(self._sub_groups)))
+        return Usage(buffers=max(self._checking_gradients(), self.gradient_itemsize * max(self._sub_groups)))
 
     def kept_of(self, weight: Weight) -> int:
         return self._part(weight.elements) * weight.itemsize if self.plan.offload_parameters == "none" else 0
@@ -82,7 +83,8 @@ class Stage3(Sharding):
 
     @property
     def _weights_leave(self) -> bool:
-        return self.plan.offload_parameters == "nvme" or (self.plan.offload_parameters == "cpu" and self.on_gpu)
+        where = self.plan.offload_parameters
+        return where == "nvme" or (where == "cpu" and self.device.has_own_memory)
 
     @property
     def _gathers(self) -> bool:
@@ -126,15 +128,22 @@ class Stage3(Sharding):
         if self.plan.offload_parameters == "none":
             return 0
         parts = sum(self.pinned(self._part(weight.elements) * weight.itemsize) for weight in self.inventory.weights)
-        # The parts that train move into one flat block, and torch keeps the page-locked ones that they leave.
-        return parts + self.pinned(self.itemsize * self.shard) * self.on_gpu
+        if self.device.has_own_memory:  # the parts that train move into one flat block; torch keeps their old blocks
+            parts += self.pinned(self.itemsize * self.shard)
+        return parts
 
     def _reducing(self, elements: int, alone: bool) -> int:
-        """Bytes that reducing takes: the gradients are widened, and laid out by rank."""
-        copies = (alone and self.widens) + (not alone or elements % self.plan.workers > 0)
-        return elements * (self.itemsize * alone + self.inventory.gradient * copies)
+        """Gives the bytes that a reduction takes. `alone` is a gradient too large for the bucket."""
+        if not alone:
+            return self.gradient_itemsize * elements  # the bucket is laid out by rank
+        element_bytes = self.itemsize
+        if self.upcasts:
+            element_bytes += self.gradient_itemsize
+        if elements % self.plan.workers:  # it is padded in a copy
+            element_bytes += self.gradient_itemsize
+        return element_bytes * elements
 
     def _checking_gradients(self) -> int:
         """In fp16, the search for an overflow takes the absolute values of the whole shard, and a mask."""
-        search = (self.inventory.gradient + 1) * self.shard if self.inventory.overflows else 0
-        return max(search, DOUBLE * self._part(self.largest))
+        search = (self.gradient_itemsize + 1) * self.shard if self.inventory.is_fp16 else 0
+        return max(search, FP64_BYTES * self._part(self.largest))

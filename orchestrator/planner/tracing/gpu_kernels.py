@@ -1,25 +1,24 @@
 """The kernels that a GPU would choose, where they keep other tensors than the CPU's do."""
 
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from orchestrator.models.kernel_api.features import FLASH, LIGER, TRITON, Feature
+from orchestrator.models.kernel_api.features import Capabilities, Feature
 from orchestrator.models.kernels.flash import WIDEST_FLASH_HEAD
 from orchestrator.models.kernels.table import FEATURES
 from orchestrator.spec.hardware import Device
 
 aten = torch.ops.aten
 
-Kernels = Literal["cpu", "unfused", "efficient", "triton", "flash"]
+KernelTier = Literal["cpu", "unfused", "efficient", "triton", "flash"]
 """The CPU's own kernels, or what a GPU has: plain attention, memory-efficient attention, also Triton, also flash."""
 
 
-def kernels_of(device: Device) -> Kernels:
+def kernel_tier_of(device: Device) -> KernelTier:
     if device.kind == "cpu":
         return "cpu"
     if device.bf16:  # flash attention came with the same generation of cards
@@ -29,30 +28,28 @@ def kernels_of(device: Device) -> Kernels:
     return "triton" if device.fp16 and "P100" not in device.name else "efficient"  # Pascal's one card with fast fp16
 
 
-def expected_features(kernels: Kernels, is_half: bool, insists_on_optional: bool) -> list[Feature]:
-    """What the workers will find, given that they have the libraries that this machine has."""
-    if kernels == "cpu":
+def expected_features(tier: KernelTier, is_half: bool, insists_on_optional: bool) -> list[Feature]:
+    """Gives what the workers will find, if they have the libraries that this machine has."""
+    if tier == "cpu":
         return []
-    features = []
-    if kernels in ("triton", "flash") and find_spec("triton"):
-        features.append(TRITON)
-    if find_spec("liger_kernel"):
-        features.append(LIGER)
-    if kernels == "flash" and is_half:
-        features.append(FLASH)
-    for feature in FEATURES.values():
-        if feature.optional_package and (insists_on_optional or find_spec(feature.optional_package)):
-            features.append(feature)
-    return features
+    card = Capabilities(
+        is_gpu=True, runs_triton=tier in ("triton", "flash"), has_flash_attention=tier == "flash" and is_half
+    )
+    return [
+        feature
+        for feature in FEATURES.values()
+        if feature.is_present(card) or (insists_on_optional and feature.optional_package)
+    ]
 
 
 class GpuKernels(TorchFunctionMode):
     """Only the shape rules of these kernels run, so no GPU is needed."""
 
-    def __init__(self, best: Kernels, repeats_keys: bool) -> None:
-        """`repeats_keys`: whether the model has our attention, which does so where there is no flash attention."""
+    def __init__(self, tier: KernelTier, repeats_keys: bool) -> None:
+        """`repeats_keys` says that the model has our attention, which repeats GQA's keys without flash attention."""
         super().__init__()
-        self._best, self._repeats_keys = best, repeats_keys
+        self._tier = tier
+        self._repeats_keys = repeats_keys
 
     def __torch_function__(
         self, function: Callable, types: Any, arguments: Sequence[Any] = (), options: dict[str, Any] | None = None
@@ -77,16 +74,19 @@ class GpuKernels(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> torch.Tensor:
+        """Chooses as a GPU would. `query` is [batch, heads, tokens, width]; `key` and `value` may have fewer heads."""
         width = query.shape[-1]
         suits_flash = attn_mask is None and query.element_size() == 2 and width == value.shape[-1] <= WIDEST_FLASH_HEAD
-        if self._best == "flash" and suits_flash:
+        if self._tier == "flash" and suits_flash:
             return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
-        if enable_gqa and self._repeats_keys and not (self._best == "flash" and query.element_size() == 2):
-            key, value = (it.repeat_interleave(query.shape[1] // it.shape[1], dim=1) for it in (key, value))
+        if enable_gqa and self._repeats_keys and not (self._tier == "flash" and query.element_size() == 2):
+            repeats = query.shape[1] // key.shape[1]
+            key = key.repeat_interleave(repeats, dim=1)
+            value = value.repeat_interleave(repeats, dim=1)
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
-        # The efficient kernel takes neither shared key heads nor rows that do not fill its 16-byte loads.
-        if self._best == "unfused" or key.shape[1] != query.shape[1] or width * query.element_size() % 16:
+        # The efficient kernel takes neither GQA nor rows that do not fill its 16-byte loads.
+        if self._tier == "unfused" or key.shape[1] != query.shape[1] or width * query.element_size() % 16:
             return aten._scaled_dot_product_attention_math(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )[0]

@@ -1,4 +1,4 @@
-"""Counts live bytes while torch runs on blank tensors."""
+"""Counts live bytes while torch runs on shape-only tensors."""
 
 import weakref
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orchestrator.planner.tracing.blanks import pretend, tensors_in
-from orchestrator.planner.tracing.timeline import Opening, Slice, Weight
+from orchestrator.planner.tracing.shape_only import run_for_shapes, tensors_in
+from orchestrator.planner.tracing.timeline import Interval, Opening, Weight
 
 aten = torch.ops.aten
 
@@ -32,22 +32,22 @@ class TooLongError(RuntimeError):
 class TraceRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.stretches = [Slice("start")]
+        self.intervals = [Interval("start")]
         self._operations = 0
         self._names = count()
         self._live: dict[int, weakref.ref] = {}
         self._unless_freed: tuple[weakref.ref, int] | None = None
 
     def mark(self, opening: Opening, weights: tuple[Weight, ...] = ()) -> int:
-        """Opens a stretch, and gives its number."""
+        """Opens an interval, and gives its number."""
         self._settle()
-        self.stretches.append(Slice(opening, weights))
-        return len(self.stretches) - 1
+        self.intervals.append(Interval(opening, weights))
+        return len(self.intervals) - 1
 
-    def finish(self) -> list[Slice]:
+    def finish(self) -> list[Interval]:
         self._settle()
         self._live.clear()
-        return self.stretches
+        return self.intervals
 
     def __torch_dispatch__(
         self, operation: OpOverload, types: Any, arguments: Sequence[Any] = (), options: dict[str, Any] | None = None
@@ -62,32 +62,37 @@ class TraceRecorder(TorchDispatchMode):
         if self._operations > _MOST_OPERATIONS:
             raise TooLongError(f"one pass takes more than {_MOST_OPERATIONS:,} operations")
         self._settle()
-        results, flops = pretend(operation, arguments, options)
-        stretch, given, made = self.stretches[-1], list(tensors_in(arguments)), list(tensors_in(results))
-        for tensor in made:
-            if not operation._schema.is_mutable:
+        results, flops = run_for_shapes(operation, arguments, options)
+        interval = self.intervals[-1]
+        given = list(tensors_in(arguments))
+        made = list(tensors_in(results))
+        if not operation._schema.is_mutable:
+            for tensor in made:
                 self._count(tensor.untyped_storage())
-        stretch.flops += flops
+        interval.flops += flops
         traffic = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*given, *made))
-        stretch.traffic += traffic
+        interval.traffic += traffic
         if flops and flops >= _FLOPS_OF_A_LARGE_PRODUCT * traffic / given[0].element_size():
-            stretch.traffic_of_products += traffic
-        stretch.kernels += 1
+            interval.traffic_of_products += traffic
+        interval.kernels += 1
         if _sums_gradients(operation) and given[0].nbytes == made[0].nbytes:
-            self._unless_freed = (weakref.ref(given[0].untyped_storage()), stretch.change)
+            self._unless_freed = (weakref.ref(given[0].untyped_storage()), interval.change)
         else:
-            stretch.rise = max(stretch.rise, stretch.change + _scratch(operation, given))
+            interval.rise = max(interval.rise, interval.change + _scratch(operation, given))
         return results
 
     def _settle(self) -> None:
+        """Counts the last sum of gradients as a copy, unless its summand has been freed: then it was in place."""
         if self._unless_freed:
-            (summand, level), self._unless_freed = self._unless_freed, None
+            summand, level = self._unless_freed
+            self._unless_freed = None
             if summand() is not None:
-                self.stretches[-1].rise = max(self.stretches[-1].rise, level)
+                self.intervals[-1].rise = max(self.intervals[-1].rise, level)
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._live:
-            name, size = next(self._names), storage.nbytes()
+            name = next(self._names)
+            size = storage.nbytes()
             self._live[id(storage)] = weakref.ref(storage, partial(self._freed, id(storage), name, size))
             self._change(name, size)
 
@@ -96,8 +101,8 @@ class TraceRecorder(TorchDispatchMode):
         self._change(name, -size)
 
     def _change(self, name: int, size: int) -> None:
-        self.stretches[-1].change += size
-        self.stretches[-1].storages.append((name, size))
+        self.intervals[-1].change += size
+        self.intervals[-1].storages.append((name, size))
 
 
 @cache
@@ -115,5 +120,5 @@ def _sums_gradients(operation: OpOverload) -> bool:
 
 
 def _scratch(operation: OpOverload, given: list[torch.Tensor]) -> int:
-    """Memory that a kernel takes and gives back by itself: fused attention sums the queries' gradient in fp32."""
+    """Gives the bytes that a kernel takes and frees by itself: fused attention sums the queries' gradient in fp32."""
     return 4 * given[0].numel() if operation in _GPU_ATTENTION_BACKWARD else 0

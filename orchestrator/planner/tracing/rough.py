@@ -1,7 +1,7 @@
 """A timeline by rule of thumb, for a model whose code cannot be traced."""
 
 from orchestrator.models.network import Network, recomputed_layers
-from orchestrator.planner.tracing.timeline import Slice, Timeline, Weight
+from orchestrator.planner.tracing.timeline import Interval, Timeline, Weight
 
 _SAVED_PER_FEATURE = 2  # tensors that a layer keeps for each input and output of its matrices
 
@@ -10,17 +10,22 @@ def rough_timeline(network: Network, tokens: int, recompute: float, backward: bo
     head = network.model.get_input_embeddings().weight if network.classifies else network.scorer.weight
     layers = network.layers() or [network.model]
     token_bytes = tokens * head.element_size()
-    forward: list[Slice] = []
-    reverse: list[Slice] = []
+    forward: list[Interval] = []
+    reverse: list[Interval] = []
     for number, layer in enumerate(layers):
         weights = tuple(map(Weight.of, layer.parameters()))
         features = sum(sum(weight.shape) for weight in layer.parameters() if weight.dim() > 1)
         saved = token_bytes * _SAVED_PER_FEATURE * max(features, head.shape[1])
         kept = token_bytes * head.shape[1] if number < recomputed_layers(recompute, len(layers)) else saved
         flops = 2 * tokens * sum(weight.elements for weight in weights)
-        forward.append(Slice("use", weights, saved, kept * backward, flops, saved, len(weights)))
-        gradients = [Slice("gradient", (weight,)) for weight in weights if weight.trains]
-        reverse[:0] = [Slice("use", weights, 2 * saved - kept, -kept, 2 * flops, saved, len(weights)), *gradients]
-    logits = 0 if network.classifies else 3 * 4 * min(tokens, network.scorer.chunk_tokens) * network.scorer.vocabulary
-    scoring = Slice("use", (Weight.of(head),), logits, flops=2 * tokens * head.numel())
-    return [*forward, scoring, *([Slice("backward"), *reverse] if backward else []), Slice("end")]
+        forward.append(Interval("use", weights, saved, kept if backward else 0, flops, saved, len(weights)))
+        backward_use = Interval("use", weights, 2 * saved - kept, -kept, 2 * flops, saved, len(weights))
+        gradients = [Interval("gradient", (weight,)) for weight in weights if weight.trains]
+        reverse = [backward_use, *gradients, *reverse]
+    logits = 0
+    if not network.classifies:  # three fp32 tensors of [chunk, vocabulary]
+        logits = 3 * 4 * min(tokens, network.scorer.chunk_tokens) * network.scorer.vocabulary
+    scoring = Interval("use", (Weight.of(head),), logits, flops=2 * tokens * head.numel())
+    if not backward:
+        return [*forward, scoring, Interval("end")]
+    return [*forward, scoring, Interval("backward"), *reverse, Interval("end")]

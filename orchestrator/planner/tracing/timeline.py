@@ -24,11 +24,12 @@ class Weight(NamedTuple):
 
 
 Opening = Literal["start", "layer", "use", "backward", "recompute", "gradient", "end"]
+"""The moments of a pass at which a backend may act."""
 
 
 @dataclass(slots=True)
-class Slice:
-    """The time from one such moment to the next. Bytes are counted from its start, so it can be repeated elsewhere."""
+class Interval:
+    """The time from one `Opening` to the next. Bytes are counted from its start, so it can be repeated elsewhere."""
 
     opening: Opening
     """`use`, `recompute`: a module is about to need `weights`. `gradient`: theirs is complete, and leaves the count."""
@@ -46,11 +47,13 @@ class Slice:
     """In order, a number for each storage that is made or freed, and its bytes. They are negative when it is freed."""
 
 
-Timeline = Sequence[Slice]
+Timeline = Sequence[Interval]
 
 
-def highest(timeline: Iterable[Slice]) -> int:
+def peak_activation_bytes(timeline: Iterable[Interval]) -> int:
+    """Gives the most that the pass's own tensors take at once, without anything that a backend holds."""
     level = peak = 0
-    for stretch in timeline:
-        peak, level = max(peak, level + stretch.rise), level + stretch.change
+    for interval in timeline:
+        peak = max(peak, level + interval.rise)
+        level += interval.change
     return peak

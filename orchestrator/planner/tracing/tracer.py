@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.planner.tracing.blanks import TensorLayout, blank, tensors_in
-from orchestrator.planner.tracing.gpu_kernels import GpuKernels, Kernels
+from orchestrator.planner.tracing.gpu_kernels import GpuKernels, KernelTier
 from orchestrator.planner.tracing.layers import LayerSkipper, layer_kinds
 from orchestrator.planner.tracing.recorder import TooLongError, TraceRecorder, in_backward_pass
+from orchestrator.planner.tracing.shape_only import TensorLayout, shape_only, tensors_in
 from orchestrator.planner.tracing.timeline import Timeline, Weight
 
 
@@ -25,7 +25,7 @@ class Tracer:
         for parameter in model.parameters():
             # Swapping keeps the parameter's identity, and so its ties.
             torch.utils.swap_tensors(
-                parameter, nn.Parameter(blank(TensorLayout.of(parameter)), parameter.requires_grad)
+                parameter, nn.Parameter(shape_only(TensorLayout.of(parameter)), parameter.requires_grad)
             )
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._gradient_is_complete)
@@ -34,20 +34,20 @@ class Tracer:
                 module.register_forward_pre_hook(partial(self._use_forward, weights))
                 module.register_forward_hook(partial(self._await_backward, weights))
 
-    def trace(self, compute: Callable[[], torch.Tensor], kernels: Kernels, backward: bool) -> Timeline:
-        """The timeline of `compute`, at the model's full depth, and if asked of its result's backward pass."""
+    def trace(self, compute: Callable[[], torch.Tensor], tier: KernelTier, backward: bool) -> Timeline:
+        """Gives the timeline of `compute`, at the model's full depth, and if asked of its result's backward pass."""
         try:
-            return self._trace(compute, kernels, backward, self._kinds)
+            return self._trace(compute, tier, backward, self._kinds)
         except TooLongError:
             raise
         except Exception:  # some layers need what an earlier one left behind, such as its keys and values
             self._kinds = dict.fromkeys(self._kinds)
-            return self._trace(compute, kernels, backward, self._kinds)
+            return self._trace(compute, tier, backward, self._kinds)
 
-    def _trace(self, compute: Callable[[], torch.Tensor], kernels: Kernels, backward: bool, kinds: dict) -> Timeline:
+    def _trace(self, compute: Callable[[], torch.Tensor], tier: KernelTier, backward: bool, kinds: dict) -> Timeline:
         self._recorder = TraceRecorder()
         skipper = LayerSkipper(self._recorder)
-        stand_ins = nullcontext() if kernels == "cpu" else GpuKernels(kernels, self._repeats_keys)
+        stand_ins = nullcontext() if tier == "cpu" else GpuKernels(tier, self._repeats_keys)
         with skipper.over(kinds), torch.set_grad_enabled(backward), self._recorder, stand_ins:
             result = compute()
             if backward:
@@ -63,8 +63,9 @@ class Tracer:
         self._recorder.mark("use", weights)
 
     def _await_backward(self, weights: tuple[Weight, ...], _module: nn.Module, _inputs: Any, output: Any) -> None:
-        if first := [tensor for tensor in tensors_in(output) if tensor.requires_grad][:1]:
-            first[0].register_hook(partial(self._use_backward, weights))
+        first = next((tensor for tensor in tensors_in(output) if tensor.requires_grad), None)
+        if first is not None:
+            first.register_hook(partial(self._use_backward, weights))
 
     def _gradient_is_complete(self, parameter: nn.Parameter) -> None:
         parameter.grad = None

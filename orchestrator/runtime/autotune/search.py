@@ -12,8 +12,8 @@ from orchestrator.cluster.ray.tuner import Ended, search_with_tune
 from orchestrator.cluster.stopping import Stopper
 from orchestrator.data.resolved import ResolvedJob
 from orchestrator.engine.assignment import Assignment, TrialRules
-from orchestrator.planner.candidates import HEADROOM, Candidates
 from orchestrator.planner.choose import refusal
+from orchestrator.planner.hill_climbing import HEADROOM, HillClimber
 from orchestrator.planner.problem import PlanningProblem
 from orchestrator.runtime.autotune.trial_workers import Loading, TrialWorkers
 from orchestrator.runtime.autotune.tuned import tokens_of_run, tuning_file
@@ -48,7 +48,7 @@ class PlanSearch:
     def __post_init__(self) -> None:
         self.emit(Phase(title="Planning"))
         self._problem = PlanningProblem(self.resolved, self.hardware, self.workers)
-        self.candidates = Candidates(self._problem)
+        self.climber = HillClimber(self._problem)
         self._under_way: dict[Plan, Event | None] = {}
         self._lost: Counter[Plan] = Counter()
         self._compiled: dict[tuple, Compiled] = {}
@@ -57,11 +57,11 @@ class PlanSearch:
         self._error: OrchestratorError | None = None
 
     def trial_workers(self) -> TrialWorkers:
-        first = next(self.candidates.worth_measuring(), None)
+        first = next(self.climber.worth_measuring(), None)
         if first is None:
             raise DoesNotFitError(refusal(self._problem, failed=()))
-        steps = math.ceil(_TIMED_SECONDS / self._problem.speedometer.step_seconds(first))
-        rules = TrialRules(self.candidates.memory_limit, min(max(steps, _FEWEST_TIMED_STEPS), _MOST_TIMED_STEPS))
+        steps = math.ceil(_TIMED_SECONDS / self._problem.timing.step_seconds(first))
+        rules = TrialRules(self.climber.memory_limit, min(max(steps, _FEWEST_TIMED_STEPS), _MOST_TIMED_STEPS))
         assignment = Assignment(self.resolved.for_workers(), first, trial=rules)
         self.launcher.capacity.require_free(self.workers)
         self.launcher.stage(assignment, self.emit)
@@ -86,7 +86,7 @@ class PlanSearch:
         return tuning
 
     def propose(self) -> Plan | None:
-        waiting = (plan for plan in self.candidates.worth_measuring() if plan not in self._under_way)
+        waiting = (plan for plan in self.climber.worth_measuring() if plan not in self._under_way)
         plan = next(waiting, None)
         if plan is None or (self._under_way and not self._has_ram_for(plan)):
             return None
@@ -108,11 +108,11 @@ class PlanSearch:
                 self._under_way[proposal] = event.failure
 
     def conclude(self, proposal: Plan, lost: bool) -> None:
-        known: dict[str, Any] = {"plan": proposal, "predicted_memory_bytes": self.candidates.predicted_bytes(proposal)}
+        known: dict[str, Any] = {"plan": proposal, "predicted_memory_bytes": self.climber.predicted_bytes(proposal)}
         compiled = self._compiled.get(proposal.setup, Compiled(seconds=0))
         match outcome := self._under_way.pop(proposal):
             case Measured() if compiled.fault:  # the trial ran, but not as its plan says
-                self.candidates.compiler_works = False
+                self.climber.compiler_works = False
                 self.emit(Notice(message=f"torch.compile failed ({compiled.fault}), so it is left out.", warning=True))
             case Measured():
                 self._record(PlanTrial(fits=True, compile_seconds=compiled.seconds, **known, **outcome.model_dump()))
@@ -129,29 +129,29 @@ class PlanSearch:
                     self._error = RunError(f"{cause}, twice. Check that no other job holds the cluster's resources.")
 
     def _record(self, trial: PlanTrial) -> None:
-        self.candidates.trials.append(trial)
+        self.climber.trials.append(trial)
         result = trial.cause or f"{trial.tokens_per_second:,.0f} tokens/s, {format_bytes(trial.peak_memory_bytes or 0)}"
         self.emit(Notice(message=f"  {result}"))
 
     def _has_ram_for(self, plan: Plan) -> bool:
         """Trials on one node's GPUs share its RAM. On CPUs each has nodes of its own."""
-        fill = sum(self._problem.demands(each).host.fill for each in (plan, *self._under_way))
+        fill = sum(self._problem.memory_needs(each).host.fill for each in (plan, *self._under_way))
         return self.hardware.kind == "cpu" or fill <= 1
 
     def _result(self, budget: float, seconds: float) -> Tuning:
-        best, trials = self.candidates.best, self.candidates.trials
-        complete = next(self.candidates.worth_measuring(), None) is None
+        best, trials = self.climber.best, self.climber.trials
+        complete = next(self.climber.worth_measuring(), None) is None
         if best is None and not complete:
             raise NothingMeasuredError(f"no plan was seen to fit within {format_seconds(budget)}. Raise the budget.")
-        if best is None and self._problem.anything_fits() and not self.candidates.problem.anything_fits():
+        if best is None and self._problem.anything_fits() and not self.climber.problem.anything_fits():
             raise NothingMeasuredError(f"no plan leaves {HEADROOM:.0%} of the memory free. Run the job untuned.")
         if best is None:
             raise DoesNotFitError(refusal(self._problem, [trial.plan for trial in trials]))
         return Tuning(
             plan=quickest(trials, tokens_of_run(self.resolved)).plan,
             trials=trials,
-            valid_plans=len(self._problem.ladder),
-            memory_limit_bytes=self.candidates.memory_limit,
+            valid_plans=len(self._problem.candidates),
+            memory_limit_bytes=self.climber.memory_limit,
             model_loads=self._loads,
             seconds=seconds,
             complete=complete,

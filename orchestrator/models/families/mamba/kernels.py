@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from orchestrator.models.families.mamba.scans import dual_scan, selective_scan
-from orchestrator.models.kernel_api.features import TRITON, Feature
+from orchestrator.models.kernel_api.features import TRITON, Capabilities, Feature
 from orchestrator.models.kernel_api.kernel import Kernel
 from orchestrator.models.kernel_api.self_check import Comparison, Probe
 from orchestrator.models.kernel_api.shape_rules import keeping
@@ -22,7 +22,7 @@ _DUAL_CHUNK_TOKENS = 256
 _SSM_CHUNK_TOKENS = 2048
 
 
-def _has_mamba_ssm(_device: torch.device, _dtype: torch.dtype) -> bool:
+def _has_mamba_ssm(_device: Capabilities) -> bool:
     return find_spec("mamba_ssm") is not None
 
 

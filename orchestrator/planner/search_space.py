@@ -1,4 +1,4 @@
-"""The valid plans that a job's pins leave open."""
+"""The valid plans that a job's fixed settings leave open."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from orchestrator.data.batches import longest_example, most_micro_batches
 from orchestrator.data.examples import Sizes
 from orchestrator.models.network import recomputed_layers
 from orchestrator.models.packing import has_attention_dropout
-from orchestrator.planner.speed import SATURATING_A_CPU, SATURATING_TOKENS
+from orchestrator.planner.device_profile import CPU, GPU, DeviceProfile
 from orchestrator.planner.traced_model import TracedModel
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
@@ -25,9 +25,15 @@ _NEARLY_ALL = 0.99
 _WORK_THAT_HIDES_A_CALL = 2**28  # tokens × width²; an estimate
 
 
-def valid_plans(
-    job: Job, workers: int, sizes: Sizes, traced_model: TracedModel, on_gpu: bool, eval_sizes: Sequence[Sizes] = ()
+def candidate_plans(
+    job: Job,
+    workers: int,
+    sizes: Sizes,
+    traced_model: TracedModel,
+    device: DeviceProfile,
+    eval_sizes: Sequence[Sizes] = (),
 ) -> list[Plan]:
+    """Gives every sharding with every micro-batch and share of gradient checkpointing, or says why none is valid."""
     longest_row = max(int(each.of_one_sequence()[0].max()) for each in (sizes, *eval_sizes))
     facts = Facts(
         longest_example(sizes),
@@ -40,26 +46,27 @@ def valid_plans(
     )
     if reason := why_invalid(job, job.plan, facts):
         raise JobError(reason)
-    reasons = {fixed: why_invalid(job, fixed, facts) for fixed in _shardings(job.plan, workers, on_gpu)}
+    reasons = {fixed: why_invalid(job, fixed, facts) for fixed in _shardings(job.plan, workers, device)}
     if all(reasons.values()):  # the last without NVMe tells best what stands in the way
         raise JobError(min(reversed(reasons.values()), key=lambda reason: "nvme_path" in str(reason)))
     packing = is_uneven(sizes) and not why_invalid(job, FixedSettings(packing=True), facts)
-    packing = packing and (not on_gpu or _repays_packing(job, traced_model.config.get_text_config(), sizes))
+    if device is GPU:
+        packing = packing and _repays_packing(job, traced_model.config.get_text_config(), sizes)
     settled: dict[str, Any] = {"packing": packing}
     settled |= job.plan.model_dump(include={"packing", "kernels", "compile"}, exclude_none=True)
-    choices = product(
-        [fixed.model_dump(exclude_none=True, exclude={"compile"}) for fixed, reason in reasons.items() if not reason],
-        _micro_batches(job, workers, sizes, on_gpu, settled["packing"]),
-        _recomputed_shares(job.plan, traced_model.layers),
-    )
-    plans = (
-        Plan(workers=workers, recompute=share, **settled, **sharding, **split) for sharding, split, share in choices
-    )
+    valid = [sharding for sharding, reason in reasons.items() if not reason]
+    shardings = [sharding.model_dump(exclude_none=True, exclude={"compile"}) for sharding in valid]
+    splits = _micro_batches(job, workers, sizes, device, settled["packing"])
+    shares = _recomputed_shares(job.plan, traced_model.layers)
+    plans = [
+        Plan(workers=workers, recompute=share, **settled, **sharding, **split)
+        for sharding, split, share in product(shardings, splits, shares)
+    ]
     return [plan for plan in plans if not why_invalid(job, plan, facts)]
 
 
 def is_uneven(sizes: Sizes) -> bool:
-    """Whether there is padding for packing to save."""
+    """Tells whether there is padding for packing to save."""
     return bool(sizes.unpadded.mean() < _NEARLY_ALL * sizes.length.max())
 
 
@@ -70,9 +77,10 @@ def _repays_packing(job: Job, config: PreTrainedConfig, sizes: Sizes) -> bool:
 
 
 def _rescaling_from(config: PreTrainedConfig, longest_row: int) -> tuple[str, int] | None:
-    """The kind of rotary scaling that follows the longest row in a pass, if the data reaches where it begins."""
+    """Gives the kind of RoPE scaling that follows the longest row in a pass, if the data reaches where it begins."""
     rope = getattr(config, "rope_parameters", None) or {}
-    if (kind := rope.get("rope_type")) not in ("dynamic", "longrope"):
+    kind = rope.get("rope_type")
+    if kind not in ("dynamic", "longrope"):
         return None
     start = rope["original_max_position_embeddings"] if kind == "longrope" else config.max_position_embeddings
     return (kind, start) if longest_row > start else None
@@ -82,11 +90,11 @@ def _drops_layers(config: PreTrainedConfig) -> bool:
     return any(value for key, value in config.to_dict().items() if key.endswith("layerdrop"))
 
 
-def _shardings(fixed: FixedSettings, workers: int, on_gpu: bool) -> Iterator[FixedSettings]:
+def _shardings(fixed: FixedSettings, workers: int, device: DeviceProfile) -> Iterator[FixedSettings]:
     # On the CPU, offload to RAM would move nothing.
-    places = [place for place in get_args(Offload) if on_gpu or place != "cpu"]
-    pinned = fixed.model_dump(include=set(GATHERING_KEYS), exclude_none=True)
-    stage = 3 if fixed.zero is None and any(pinned.values()) else fixed.zero
+    places = [place for place in get_args(Offload) if device.has_own_memory or place != "cpu"]
+    fixed_gathering = fixed.model_dump(include=set(GATHERING_KEYS), exclude_none=True)
+    stage = 3 if fixed.zero is None and any(fixed_gathering.values()) else fixed.zero
     for zero, optimizer, parameters in product(
         range(4) if stage is None else [stage],
         [fixed.offload_optimizer] if fixed.offload_optimizer else places,
@@ -97,36 +105,38 @@ def _shardings(fixed: FixedSettings, workers: int, on_gpu: bool) -> Iterator[Fix
             continue
         placement = {"zero": zero, "offload_optimizer": optimizer, "offload_parameters": parameters}
         gathers = workers > 1 or parameters != "none"
-        for step in _gathering_steps(gathers, on_gpu) if zero == 3 else [_LEANEST_GATHERING]:
-            yield FixedSettings(**placement | step | pinned, compile=fixed.compile)
+        steps = _gathering_steps(gathers, device) if zero == 3 else [_LEANEST_GATHERING]
+        for step in steps:
+            yield FixedSettings(**placement | step | fixed_gathering, compile=fixed.compile)
 
 
-def _gathering_steps(gathers: bool, on_gpu: bool) -> list[dict[str, Any]]:
-    """The ways for stage 3 to spend memory on speed. Each step keeps the ones before it."""
+def _gathering_steps(gathers: bool, device: DeviceProfile) -> list[dict[str, Any]]:
+    """Gives the ways for stage 3 to spend memory on speed. Each step keeps the ones before it."""
     steps = [_LEANEST_GATHERING]
     if gathers:
         steps.append(steps[-1] | {"prefetch": True})
-    if on_gpu:  # the CPU has no streams
+    if device.is_asynchronous:
         steps.append(steps[-1] | {"overlap": True})
     if gathers:
         steps += [steps[-1] | {"keep_gathered": share} for share in _KEPT_SHARES]
     return steps
 
 
-def _micro_batches(job: Job, workers: int, sizes: Sizes, on_gpu: bool, packing: bool) -> list[dict[str, int]]:
-    """One for each way to cut a worker's share of the longest examples evenly. Shorter ones fill the same budget."""
-    fixed, share = job.plan, math.ceil(min(job.train.batch_size, len(sizes)) / workers)
+def _micro_batches(job: Job, workers: int, sizes: Sizes, device: DeviceProfile, packing: bool) -> list[dict[str, int]]:
+    """Gives each way to cut a worker's share of the longest examples evenly. Shorter ones fill the same budget."""
+    fixed = job.plan
+    share = math.ceil(min(job.train.batch_size, len(sizes)) / workers)
     widest = int(sizes.length.max() + sizes.target_length.max())
     shortest = int((sizes.length + sizes.target_length).min())
     counts = sorted({math.ceil(share / parts) for parts in range(1, share + 1)}, reverse=True)
-    if fixed.micro_batch:  # a smaller budget would undo the pin
+    if fixed.micro_batch:  # a smaller budget would undo the setting
         limits = [(fixed.micro_batch, fixed.micro_batch_tokens or min(fixed.micro_batch, share) * widest)]
-    elif budget := fixed.micro_batch_tokens:
-        limits = [(min(rows, budget // shortest), budget) for rows in counts]
+    elif fixed.micro_batch_tokens:
+        limits = [(min(rows, fixed.micro_batch_tokens // shortest), fixed.micro_batch_tokens) for rows in counts]
     else:
-        # On the CPU, more tokens are no faster, and the RAM is shared with whatever else runs there.
-        budgets = [rows * widest for rows in counts if on_gpu or rows == 1 or rows * widest <= SATURATING_TOKENS]
-        budgets += [SATURATING_A_CPU] * (packing and not on_gpu and widest < SATURATING_A_CPU < share * widest)
+        budgets = [rows * widest for rows in counts if rows == 1 or rows * widest <= device.most_micro_batch_tokens]
+        if packing and device is CPU and widest < CPU.saturating_tokens < share * widest:
+            budgets.append(CPU.saturating_tokens)
         limits = [(min(share, budget // shortest), budget) for budget in budgets]
         limits.append((1, widest))
     splits = []

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.engine.optimizer import count_step, fresh_progress, learning_rate
+from orchestrator.engine.schedule import count_step, fresh_progress, learning_rate
 from orchestrator.spec.train import TrainSpec
 
 

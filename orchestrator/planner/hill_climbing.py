@@ -13,9 +13,9 @@ from orchestrator.planner.choose import (
     ran_out_on_host,
     repays_compiling,
 )
-from orchestrator.planner.ladder import is_uneven
 from orchestrator.planner.machines import most_workers_on
-from orchestrator.planner.problem import PlanningProblem, size_of
+from orchestrator.planner.problem import PlanningProblem, micro_batch_size
+from orchestrator.planner.search_space import is_uneven
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.tuning import PlanTrial
@@ -29,13 +29,16 @@ _OTHER_PLACEMENTS = 2
 _HOPELESS = 1.5  # times the estimated time of the best sharding
 
 
-class Candidates:
+class HillClimber:
+    """Proposes plans to measure, going by the trials that it has been given so far."""
+
     def __init__(self, problem: PlanningProblem) -> None:
         self.memory_limit = int(_memory_of_a_worker(problem) * (1 - HEADROOM))
         self.problem = replace(problem, proven_ceiling=self.memory_limit)
         self.trials: list[PlanTrial] = []
         self.compiler_works = True
-        self._packed_or_not, self._fastest_of = cache(self._with_packing), cache(self._fastest_fitting_of)
+        self._problem_with_packing = cache(self._with_packing)
+        self._fastest_of = cache(self._fastest_fitting_of)
 
     @property
     def best(self) -> PlanTrial | None:
@@ -43,20 +46,23 @@ class Candidates:
         return max(fitting, key=lambda trial: trial.tokens_per_second or 0, default=None)
 
     def worth_measuring(self) -> Iterator[Plan]:
-        """Most urgent first, going by the trials so far."""
+        """Yields the plans that are still worth a trial, the most promising first."""
         tried = {trial.plan for trial in self.trials}
-        untried = (plan for plan in self._wishes() if plan and plan not in tried)
-        return (plan for plan in untried if (self.compiler_works or not plan.compile) and not self.is_ruled_out(plan))
+        for plan in self._proposals():
+            if plan is None or plan in tried or (plan.compile and not self.compiler_works):
+                continue
+            if not self.is_ruled_out(plan):
+                yield plan
 
     def is_ruled_out(self, plan: Plan) -> bool:
-        """Whether a plan that needs no more has run out of memory."""
+        """Tells whether a plan that needs no more memory has run out of memory."""
         return any(self._needs_no_less(plan, trial.plan) for trial in self.trials if not trial.fits)
 
     def predicted_bytes(self, plan: Plan) -> int | None:
-        return None if self.problem.forecaster.traced_model.untraceable else self.problem.predicted_bytes(plan)
+        return None if self.problem.traced_model.untraceable else self.problem.predicted_bytes(plan)
 
-    def _wishes(self) -> Iterator[Plan | None]:
-        """Those that need no new load come first, and of them those that should fit."""
+    def _proposals(self) -> Iterator[Plan | None]:
+        """Plans that need no new load of the model come first, and of them those that should fit."""
         centre = self.best.plan if self.best else self._start()
         if centre is None:
             return
@@ -72,9 +78,9 @@ class Candidates:
             yield self._compiled_like(centre, plan)
 
     def _packed_otherwise(self, centre: Plan) -> Iterator[Plan]:
-        """The same plan, unless it has one example at a time or needs too much. Then the best by estimate."""
+        """Yields the same plan with packing switched, or the best by estimate if that is pointless or too large."""
         is_open = self.problem.job.plan.packing is None and is_uneven(self.problem.sizes)
-        if not (is_open and self._packed_or_not(not centre.packing)):
+        if not (is_open and self._problem_with_packing(not centre.packing)):
             return
         twin = centre.model_copy(update={"packing": not centre.packing})
         if centre.micro_batch > 1 and self._may_fit(twin):
@@ -96,102 +102,116 @@ class Candidates:
         return self.compiler_works and may_pay and can_be_compiled(self.problem, plan)
 
     def _compiled_like(self, centre: Plan, plan: Plan) -> Plan:
-        """The ladder's plans are not compiled, unless the job says so."""
+        """The planner's candidates are not compiled, unless the job says so."""
         if centre.compile and can_be_compiled(self.problem, plan):
             return plan.model_copy(update={"compile": True})
         return plan
 
     def _other_shardings(self, centre: Plan) -> Iterator[Plan | None]:
-        """The estimate's favourite, the next steps of stage 3's gathering, and the next best stages and offloads."""
-        problem = self._packed_or_not(centre.packing)
+        """Yields the estimate's favourite, the next steps of stage 3's gathering, and the next best placements."""
+        problem = self._problem_with_packing(centre.packing)
         assert problem
         yield problem.fastest(self._is_within_reach)
-        shardings = {plan.sharding: plan for plan in problem.ladder}
+        shardings = {plan.sharding: plan for plan in problem.candidates}
         steps = sorted(sharding for sharding, plan in shardings.items() if plan.placement == centre.placement)
         position = steps.index(centre.sharding)
-        for sharding in (*steps[position + 1 :][:1], *steps[:position][-1:]):
+        next_step = steps[position + 1 :][:1]
+        previous_step = steps[:position][-1:]
+        for sharding in (*next_step, *previous_step):
             twin = centre.model_copy(update=shardings[sharding].model_dump(include=set(GATHERING_KEYS)))
             yield twin if self._may_fit(twin) else self._fastest_of(centre.packing, sharding)
-        rank = problem.speedometer.rank
+        rank = problem.timing.rank
         others = (sharding for sharding, plan in shardings.items() if plan.placement != centre.placement)
         fastest: dict[tuple, Plan] = {}
-        for plan in sorted(filter(None, (self._fastest_of(centre.packing, it) for it in others)), key=rank):
+        fitting = filter(None, (self._fastest_of(centre.packing, sharding) for sharding in others))
+        for plan in sorted(fitting, key=rank):
             fastest.setdefault(plan.placement, plan)
         rivals = islice(fastest.values(), _OTHER_PLACEMENTS)
         yield from (plan for plan in rivals if rank(plan) <= _HOPELESS * rank(centre))
 
     def _neighbours(self, centre: Plan) -> list[Plan]:
-        line = self._line(centre, centre.recompute)
-        smaller = [plan for plan in line if size_of(plan) < size_of(centre)]
-        larger = [plan for plan in line if size_of(plan) > size_of(centre)]
+        """Gives the plans that differ from this one only in micro-batch or in gradient checkpointing."""
+        line = self._by_micro_batch(centre, centre.recompute)
+        smaller = [plan for plan in line if micro_batch_size(plan) < micro_batch_size(centre)]
+        larger = [plan for plan in line if micro_batch_size(plan) > micro_batch_size(centre)]
         # Speed is often flat around one size and yet better far below it, where there is no padding.
         nearby = [*smaller[:1], *smaller[-1:], *larger[:1]]
-        shares = sorted({plan.recompute for plan in self.problem.ladder})
+        shares = sorted({plan.recompute for plan in self.problem.candidates})
         position = shares.index(centre.recompute)
         for share in shares[:position][-1:]:
-            nearby += [plan for plan in self._line(centre, share) if size_of(plan) <= size_of(centre)][-1:]
+            nearby += [
+                plan
+                for plan in self._by_micro_batch(centre, share)
+                if micro_batch_size(plan) <= micro_batch_size(centre)
+            ][-1:]
         if not any(map(self._may_fit, larger[:1])):  # more recomputation can only pay by making room
-            lines = (self._line(centre, share) for share in shares[position + 1 :])
-            roomier = (plan for line in lines for plan in line if size_of(plan) > size_of(centre))
+            lines = (self._by_micro_batch(centre, share) for share in shares[position + 1 :])
+            roomier = (plan for line in lines for plan in line if micro_batch_size(plan) > micro_batch_size(centre))
             nearby += islice(filter(self._may_fit, roomier), 1)
         return nearby
 
     def _may_fit(self, plan: Plan) -> bool:
         return self.problem.fits(plan) and not self.is_ruled_out(plan)
 
-    def _line(self, like: Plan, recompute: float) -> list[Plan]:
-        """From the smallest micro-batch to the largest within reach."""
-        problem = self._packed_or_not(like.packing)
+    def _by_micro_batch(self, like: Plan, recompute: float) -> list[Plan]:
+        """Gives the plans of one sharding, from the smallest micro-batch to the largest within reach."""
+        problem = self._problem_with_packing(like.packing)
         assert problem
-        plans = (plan for plan in problem.ladder if (plan.sharding, plan.recompute) == (like.sharding, recompute))
-        line = (self._compiled_like(like, plan) for plan in sorted(plans, key=size_of))
+        plans = (plan for plan in problem.candidates if (plan.sharding, plan.recompute) == (like.sharding, recompute))
+        line = (self._compiled_like(like, plan) for plan in sorted(plans, key=micro_batch_size))
         return list(takewhile(self._is_within_reach, line))
 
     def _with_packing(self, packing: bool) -> PlanningProblem | None:
-        """Packed and padded plans each have a ladder of their own. This gives None if the job cannot be packed."""
-        if self.problem.ladder[0].packing == packing:
+        """Packed and padded plans are candidates of two problems. This gives None if the job cannot be packed."""
+        if self.problem.candidates[0].packing == packing:
             return self.problem
         other = self.problem.with_job(self.problem.job.replace({"plan.packing": packing}))
         try:
-            return other if other.ladder else None
+            return other if other.candidates else None
         except JobError:
             return None
 
     def _fastest_fitting_of(self, packing: bool, sharding: tuple) -> Plan | None:
-        problem = self._packed_or_not(packing)
+        problem = self._problem_with_packing(packing)
         if problem is None:
             return None
         return problem.fastest(lambda plan: plan.sharding == sharding and self.problem.fits(plan))
 
     def _is_within_reach(self, plan: Plan) -> bool:
         """Only the device's memory is capped, so the host's is not overdrawn."""
-        if self.problem.forecaster.traced_model.untraceable:
+        if self.problem.traced_model.untraceable:
             return True
         phases = self.problem.forecaster.forecast(plan).phases
         if max(phases["evaluation"].total, phases["saving"].total) > self.memory_limit:
             return False  # a trial writes no sample answers and saves nothing, so it would not find that out
-        device, host = self.problem.demands(plan)
+        device, host = self.problem.memory_needs(plan)
         return device.fill <= REACH and host.fill <= (REACH if self.problem.hardware.kind == "cpu" else 1)
 
     def _needs_no_less(self, plan: Plan, failed: Plan) -> bool:
-        if plan.setup == failed.setup and plan.recompute <= failed.recompute and size_of(plan) >= size_of(failed):
+        if (
+            plan.setup == failed.setup
+            and plan.recompute <= failed.recompute
+            and micro_batch_size(plan) >= micro_batch_size(failed)
+        ):
             return True
-        own, other = map(self.problem.forecaster.forecast, (plan, failed))
+        own = self.problem.forecaster.forecast(plan)
+        other = self.problem.forecaster.forecast(failed)
         if ran_out_on_host(self.problem, failed):
             return own.worker_host_bytes >= other.worker_host_bytes
         return own.least_bytes >= other.least_bytes
 
 
 def _memory_of_a_worker(problem: PlanningProblem) -> int:
-    """In the terms of `resources.device_memory`."""
-    hardware, workers, allowed = problem.hardware, problem.workers, problem.job.resources
+    """Gives the memory that one worker can have, in the terms of `resources.device_memory`."""
+    hardware = problem.hardware
+    allowed = problem.job.resources
     if hardware.kind == "cpu":
-        there_is = min(
+        available = min(
             (min(node.host_memory_bytes, allowed.host_memory or node.host_memory_bytes) - overhead.RAY_ON_A_NODE)
-            // most_workers_on(node, hardware, workers)
+            // most_workers_on(node, hardware, problem.workers)
             - overhead.IDLE_CPU_WORKER
             for node in hardware.nodes
         )
     else:
-        there_is = hardware.smallest_device.memory_bytes - overhead.gpu_runtime(problem.ladder[0])
-    return max(2, min(there_is, allowed.device_memory or there_is))
+        available = hardware.smallest_device.memory_bytes - overhead.gpu_runtime(problem.candidates[0])
+    return max(2, min(available, allowed.device_memory or available))

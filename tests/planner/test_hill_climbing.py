@@ -2,11 +2,10 @@
 
 import pytest
 
-from orchestrator.planner.candidates import HEADROOM, REACH, Candidates
-from orchestrator.planner.problem import PlanningProblem
+from orchestrator.planner.hill_climbing import HEADROOM, REACH, HillClimber
 from orchestrator.spec.tuning import PlanTrial
 from orchestrator.spec.units import GIB
-from tests.support.planning import LLAMA_1B, bare_job, gpus, save_config, sizes_of
+from tests.support.planning import LLAMA_1B, bare_job, gpus, problem_of, save_config, sizes_of
 
 SIZES = sizes_of([512, 100, 300, 200] * 8)
 
@@ -18,7 +17,7 @@ def candidates(tmp_path_factory):
 
     def make(overrides=None, workers=1):
         job = bare_job(folder, keys | (overrides or {})).with_defaults()
-        return Candidates(PlanningProblem(job, gpus("A100-40GB", workers), workers, SIZES))
+        return HillClimber(problem_of(job, gpus("A100-40GB", workers), workers, SIZES))
 
     return make
 
@@ -47,10 +46,10 @@ def peaking_at(tokens):
 def test_the_climb_ends_near_the_best_of_all_plans_after_few_trials(candidates, tokens, true_share):
     speed = peaking_at(tokens)
     found = search(candidates(), speed, true_share)
-    plans = [plan for plan in found.problem.ladder if not plan.zero]
+    plans = [plan for plan in found.problem.candidates if not plan.zero]
     fitting = [plan for plan in plans if found.predicted_bytes(plan) * true_share <= found.memory_limit]
     assert found.best.tokens_per_second >= 0.9 * max(map(speed, fitting))
-    assert len(found.trials) <= len(found.problem.ladder) / 10
+    assert len(found.trials) <= len(found.problem.candidates) / 10
 
 
 def test_trials_leave_headroom_and_go_just_past_the_predicted_limit(candidates):
@@ -68,9 +67,9 @@ def test_a_failure_rules_out_every_larger_plan(candidates):
         assert failed.fits or all(size < failed.predicted_memory_bytes for size in later)
 
 
-def test_pins_hold_and_other_stages_are_tried_where_there_are_none(candidates):
-    pinned = search(candidates({"plan": {"zero": 3, "recompute": 0.5}}, workers=2), peaking_at(1024))
-    assert {(trial.plan.zero, trial.plan.recompute) for trial in pinned.trials} == {(3, 0.5)}
+def test_fixed_settings_hold_and_other_stages_are_tried_where_there_are_none(candidates):
+    fixed = search(candidates({"plan": {"zero": 3, "recompute": 0.5}}, workers=2), peaking_at(1024))
+    assert {(trial.plan.zero, trial.plan.recompute) for trial in fixed.trials} == {(3, 0.5)}
     assert len({trial.plan.zero for trial in search(candidates(workers=2), peaking_at(1024)).trials}) > 1
 
 
@@ -92,8 +91,8 @@ def test_packing_and_compiling_are_kept_only_where_they_are_measured_to_win(cand
     assert (getattr(found.best.plan, key), found.best.plan.micro_batch_tokens) == (wins, 1024)
 
 
-@pytest.mark.parametrize("pins", [{"packing": False, "compile": True}, {"packing": True, "compile": False}], ids=str)
-def test_pinned_packing_and_compiling_hold(candidates, fixed):
+@pytest.mark.parametrize("fixed", [{"packing": False, "compile": True}, {"packing": True, "compile": False}], ids=str)
+def test_fixed_packing_and_compiling_hold(candidates, fixed):
     found = search(candidates({"plan": fixed, "train.steps": 10**6}), peaking_at(1024))
     assert all(trial.plan.model_dump().items() >= fixed.items() for trial in found.trials)
 

@@ -1,4 +1,4 @@
-"""Waiting for room on the disk at the end of training, where failing at once would lose steps."""
+"""Waiting for free disk space at the end of training, where failing at once would lose steps."""
 
 import shutil
 import time
@@ -10,18 +10,18 @@ from orchestrator.spec.units import format_bytes, format_seconds
 from orchestrator.storage.location import Location
 
 _LONGEST_WAIT_SECONDS = 3600
-_LOOKS = 200
+_POLLS = 200
 
 
-def lacks_room(train_step: TrainStep, folder: Location) -> bool:
+def lacks_space(train_step: TrainStep, folder: Location) -> bool:
     """Tells whether the trained weights would not fit into a local folder. All ranks call it, and get one answer."""
-    is_short = (
-        folder.is_local and folder.exists() and shutil.disk_usage(folder.local_path).free < _model_bytes(train_step)
-    )
+    is_short = False
+    if folder.is_local and folder.exists():
+        is_short = shutil.disk_usage(folder.local_path).free < _model_bytes(train_step)
     return bool(train_step.ranks.largest(is_short))
 
 
-def wait_for_room(
+def wait_for_space(
     train_step: TrainStep, folder: Location, trained_seconds: float, stop_requested: Callable[[], bool], emit: Listener
 ) -> None:
     """Waits no longer than it would take to train again, or until someone asks to stop."""
@@ -31,11 +31,12 @@ def wait_for_room(
         f"{format_bytes(_model_bytes(train_step))} or more within {format_seconds(seconds)}, or they are lost."
     )
     emit(Notice(message=message, warning=True))
-    for _ in range(_LOOKS):
-        if train_step.ranks.largest(stop_requested()) or not lacks_room(train_step, folder):
+    for _ in range(_POLLS):
+        if train_step.ranks.largest(stop_requested()) or not lacks_space(train_step, folder):
             return
-        time.sleep(seconds / _LOOKS)
+        time.sleep(seconds / _POLLS)
 
 
 def _model_bytes(train_step: TrainStep) -> int:
-    return sum(train_step.backend.whole(weight).nbytes for weight in train_step.backend.network.trainable().values())
+    backend = train_step.backend
+    return sum(backend.whole(weight).nbytes for weight in backend.network.trainable().values())

@@ -1,4 +1,4 @@
-"""Blank tensors: ordinary CPU tensors of any size that take no memory, and operations that compute only their shapes.
+"""Shape-only tensors: ordinary CPU tensors of any size that take no memory, and operations on their shapes.
 
 torch's fake tensors would not do: transformers sees that they are traced, and builds attention masks that a real run
 leaves out. Here small integer tensors, such as positions and masks, keep their values, so a model takes its real path.
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _MOST_COMPUTED = 2**20  # elements of an integer tensor that keeps its values
 _MOST_WITHOUT_A_SHAPE_RULE = 2**26  # elements that an operation may be given if only running it tells its shapes
 
-_blank_addresses: set[int] = set()
+_shape_only_addresses: set[int] = set()
 
 
 class TensorLayout(NamedTuple):
@@ -33,9 +33,10 @@ class TensorLayout(NamedTuple):
 
     @property
     def span(self) -> int:
-        """Elements of its storage."""
-        steps = zip(self.shape, self.stride, strict=True)
-        return 0 if 0 in self.shape else 1 + sum((extent - 1) * stride for extent, stride in steps)
+        """Counts the elements of its storage."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.stride, strict=True))
 
     @property
     def keeps_values(self) -> bool:
@@ -48,13 +49,13 @@ class _Argument(NamedTuple):
     position: int
 
 
-def blank(layout: TensorLayout) -> torch.Tensor:
-    """It reads as zeros, and has a storage of its own, whose lifetime is that of a real one."""
+def shape_only(layout: TensorLayout) -> torch.Tensor:
+    """Makes a tensor that reads as zeros, with a storage of its own whose lifetime is that of a real one."""
     size = layout.span * layout.dtype.itemsize
     if layout.keeps_values or not size:
         return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype).zero_()
     storage = torch.frombuffer(_untouched_pages(size.bit_length()), dtype=torch.uint8, count=size).untyped_storage()
-    _blank_addresses.add(storage.data_ptr())
+    _shape_only_addresses.add(storage.data_ptr())
     return torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride)
 
 
@@ -66,34 +67,38 @@ def _untouched_pages(bits: int) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 2**bits)
 
 
-def pretend(operation: OpOverload, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Any, int]:
-    """The operation's results, blank where they would take work, and the floating-point operations of that work."""
+def run_for_shapes(operation: OpOverload, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Any, int]:
+    """Gives the operation's results, shape-only where they would take work, and the FLOPs of that work."""
     given = list(tensors_in((arguments, tuple(options.values()))))
     description = _mapped((arguments, tuple(options.items())), torch.Tensor, TensorLayout.of)
     inferred = _infer(operation, description, tuple(map(type, arguments)))
     if inferred is None:
-        if sum(tensor.numel() for tensor in given) > _MOST_WITHOUT_A_SHAPE_RULE or _writes_to_blank(operation, given):
+        is_too_large = sum(tensor.numel() for tensor in given) > _MOST_WITHOUT_A_SHAPE_RULE
+        if is_too_large or _writes_to_shape_only(operation, given):
             raise NotImplementedError(f"the shapes that {operation} gives cannot be told without running it")
         return operation(*arguments, **options), 0
     results, flops, computable = inferred
-    if computable and not _writes_to_blank(operation, given):
+    if computable and not _writes_to_shape_only(operation, given):
         return operation(*arguments, **options), 0
-    made = _mapped(
-        results, (TensorLayout, _Argument), lambda it: blank(it) if isinstance(it, TensorLayout) else given[it.position]
-    )
-    return made, flops
+
+    def make(result: TensorLayout | _Argument) -> torch.Tensor:
+        return shape_only(result) if isinstance(result, TensorLayout) else given[result.position]
+
+    return _mapped(results, (TensorLayout, _Argument), make), flops
 
 
 @lru_cache(maxsize=2**14)
 def _infer(operation: OpOverload, description: Any, _types: tuple[type, ...]) -> tuple[Any, int, bool] | None:
-    """Layouts of the results, their cost, and whether to compute them after all. None if they depend on values.
+    """Gives the results' layouts, their FLOPs, and whether to compute them after all; None if they depend on values.
 
     The types keep the cache from taking 1 for 1.0.
     """
     arguments, pairs = _mapped(description, TensorLayout, _on_meta)
     options = dict(pairs)
     if any(argument.name == "device" and argument.kwarg_only for argument in operation._schema.arguments):
-        options |= {"device": "meta"} | ({"pin_memory": False} if "pin_memory" in options else {})
+        options["device"] = "meta"
+        if "pin_memory" in options:
+            options["pin_memory"] = False
     try:
         results = operation(*arguments, **options)
     except Exception:  # each shape rule refuses in its own way
@@ -126,13 +131,13 @@ def _flash_flops(
 
 
 def _flash_backward_flops(_gradient: Any, query: torch.Tensor, key: torch.Tensor, *others: Any, **_options: Any) -> int:
-    """Five products in place of two, as the scores are computed again."""
+    """It takes five products in place of two, as the scores are computed again."""
     *_, is_causal, _seed, _offset = others
     return _flash_flops(query, key, None, is_causal=is_causal) * 5 // 2
 
 
 def _grouped_flops(left: torch.Tensor, right: torch.Tensor, *_arguments: Any, **_options: Any) -> int:
-    """The experts of a mixture, for which torch has no formula."""
+    """Counts the grouped products of an MoE layer, for which torch has no formula."""
     return 2 * left.numel() * right.shape[-1]
 
 
@@ -140,9 +145,9 @@ def _on_meta(layout: TensorLayout) -> torch.Tensor:
     return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
 
 
-def _writes_to_blank(operation: OpOverload, given: list[torch.Tensor]) -> bool:
+def _writes_to_shape_only(operation: OpOverload, given: list[torch.Tensor]) -> bool:
     return operation._schema.is_mutable and any(
-        tensor.untyped_storage().data_ptr() in _blank_addresses for tensor in given
+        tensor.untyped_storage().data_ptr() in _shape_only_addresses for tensor in given
     )
 
 
