@@ -18,6 +18,7 @@ def inherit(job: Job, earlier: Job) -> Job:
     """What was settled at the first start stays settled."""
     precision = earlier.train.precision if job.train.precision == "auto" else job.train.precision
     same_hub_model = job.model.path == earlier.model.path and job.model.revision is None
+    job = job.with_skip_experts(default=bool(earlier.model.skip_experts))
     if job.task.type == earlier.task.type:
         job = job.with_labels(job.task.labels or earlier.task.labels)
     return with_settled(job, precision, earlier.model.revision if same_hub_model else job.model.revision)
@@ -47,11 +48,14 @@ def identify(job: Job, data: EncodedData, origin: Origin | None) -> Identity:
 def reference_key(job: Job) -> str:
     """Names what the model computes before training. A new adapter changes none of that."""
     seed = job.train.seed if job.model.init == "random" else None
+    quantization: str = job.model.quantization
+    if quantization != "none" and not job.model.skip_experts:
+        quantization += " with experts"
     return key_of(
         starting_weights(job),
         every_tensor(job.model),
         job.model.config,
-        job.model.quantization,
+        quantization,
         job.train.precision,
         seed,
     )

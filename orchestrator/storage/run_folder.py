@@ -202,7 +202,9 @@ class RunFolder:
         sections = parse(self.job_file.read(), str(self.job_file))
         if not isinstance(sections, dict):
             raise JobError(f"{self.job_file} is damaged. Restore it.")
-        return Job(**without_credentials_in_job(sections))
+        job = Job(**without_credentials_in_job(sections))
+        # The first release neither adapted nor quantized experts, and is the only one that did not store this key.
+        return job.with_skip_experts(default=True)
 
     def job_with_kept_code(self) -> Job:
         """Returns the job with the run's own copies of its imports."""
@@ -218,7 +220,8 @@ class RunFolder:
     def write_job(self, job: Job) -> None:
         for code in job.imports:
             (self.code / code.name).write(code.text)
-        self.job_file.write(with_users_paths(dump_job(job.model_dump(mode="json", exclude_none=True))))
+        keys = job.with_skip_experts(default=False).model_dump(mode="json", exclude_none=True)
+        self.job_file.write(with_users_paths(dump_job(keys)))
 
     def metrics(self) -> list[dict[str, Any]]:
         """Returns one mapping for each step, without a last line that a crash has cut short."""

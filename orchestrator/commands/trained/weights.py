@@ -130,7 +130,7 @@ def _require_starting_weights(folder: RunFolder, job: Job, identity: Identity, w
 def _keys_of_saved(job: Job, saved: Path, with_weights: bool) -> dict[str, object]:
     keys: dict[str, object] = {}
     if with_weights and (job.adapter is None or job.model.init == "random"):
-        model = job.model.model_dump(include={"quantization", "trust_remote_code"})
+        model = job.model.model_dump(include={"quantization", "skip_experts", "trust_remote_code"})
         keys["model"] = {"path": saved / "base" if job.adapter else saved, **model}
     if with_weights and job.adapter:
         keys["adapter"] = {"path": saved}
