@@ -7,7 +7,7 @@ from functools import partial
 from orchestrator.data.batches import worst_micro_batch
 from orchestrator.data.examples import Examples
 from orchestrator.engine.step import TrainStep
-from orchestrator.models.experts import separate_experts
+from orchestrator.models.experts.structure import separate_experts
 from orchestrator.models.loading import summarize_names
 from orchestrator.models.network import Network
 from orchestrator.spec.errors import JobError
@@ -36,8 +36,8 @@ def dry_run(job: Job, train_step: TrainStep, examples: Examples, emit: Listener)
 
 def dry_step(train_step: TrainStep, examples: Examples, micro_batches: list[list[int]]) -> None:
     for indices in micro_batches:
-        batch = train_step.task.collate([examples[index] for index in indices])
-        train_step.backend.backward(train_step.loss_sum(batch) * 0, loss_scale=1.0)
+        batch = train_step.training_batch(indices, examples)
+        train_step.backend.backward(train_step.training_loss_sum(batch) * 0, loss_scale=1.0)
     train_step.backend.step(learning_rate=0.0, loss_scale=1.0)
 
 

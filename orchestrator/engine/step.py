@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from orchestrator.models.network import Network
 from orchestrator.models.seeded import derived_seed
 from orchestrator.spec.events import Progress
 from orchestrator.spec.plan import Plan
+from orchestrator.tasks.balancing import training_batch, training_loss_sum
 from orchestrator.tasks.base import LENGTHS, Batch, Objective
 
 
@@ -51,6 +53,15 @@ class TrainStep:
     def loss_sum(self, batch: Batch) -> torch.Tensor:
         return self.run(self.task.loss_sum, batch)
 
+    def training_batch(self, indices: Sequence[int], examples: Examples) -> Batch:
+        """Collates a micro-batch for `training_loss_sum`."""
+        weights = (self.task.weight(examples.sizes, [index]) for index in indices)
+        return training_batch(self.task, self.backend.network, [examples[index] for index in indices], weights)
+
+    def training_loss_sum(self, batch: Batch) -> torch.Tensor:
+        """Gives the task's loss sum, and with it a mixture's balancing loss."""
+        return self.run(partial(training_loss_sum, self.task), batch)
+
     def results(
         self, compute: Callable[[Network, Batch], Result], indices: Sequence[int], examples: Examples
     ) -> Iterator[tuple[list[int], Result]]:
@@ -65,7 +76,7 @@ class TrainStep:
         global_weight = self.task.weight(examples.sizes, indices)
         prepared = []
         for micro_batch in self.micro_batches(indices, examples):
-            batch = self.task.collate([examples[index] for index in micro_batch.indices])
+            batch = self.training_batch(micro_batch.indices, examples)
             if self.ranks.device.type == "cuda":
                 batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
             factor = 0 if micro_batch.filler else 1 / global_weight
@@ -99,7 +110,7 @@ class TrainStep:
         """Gives this rank's part of the loss, as a scalar on the device."""
         own_loss = torch.zeros((), device=self.ranks.device)
         for batch, factor in batches:
-            loss = self.loss_sum(batch) * factor
+            loss = self.training_loss_sum(batch) * factor
             self.backend.backward(loss, loss_scale)
             own_loss += loss.detach()
         return own_loss

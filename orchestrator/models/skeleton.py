@@ -74,11 +74,6 @@ def untie_head(model: PreTrainedModel) -> None:
 
 
 def _refuse_unsupported(config: PreTrainedConfig) -> None:
-    if getattr(config, "output_router_logits", False):
-        raise JobError(
-            "this model's config asks for a loss that balances its experts, which depends on how a batch is split. "
-            "Train without it by setting model.config.output_router_logits: false."
-        )
     published_quantization(config)  # it refuses the formats that cannot be read
 
 

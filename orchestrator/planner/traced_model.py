@@ -11,7 +11,9 @@ import torch
 from orchestrator.data.examples import SEQUENCES, Example, Sizes
 from orchestrator.engine.optimizers.base import update_rule_of
 from orchestrator.models.config import load_config
-from orchestrator.models.experts import separate_experts
+from orchestrator.models.experts.layer import route_experts
+from orchestrator.models.experts.routing import WorstRouting
+from orchestrator.models.experts.structure import separate_experts
 from orchestrator.models.kernel_api.kernel import Kernel, Setting
 from orchestrator.models.kernels.table import install, optional_kernels, preferred
 from orchestrator.models.loading import network_of, weightless_model
@@ -25,6 +27,7 @@ from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.planner.tracing.tracer import Tracer
 from orchestrator.spec.errors import first_words
 from orchestrator.spec.job import Job
+from orchestrator.tasks.balancing import training_batch, training_loss_sum
 from orchestrator.tasks.objectives import objective_for
 
 _MOST_REMEMBERED = 8
@@ -92,6 +95,7 @@ class TracedModel:
 
     def __init__(self, job: Job) -> None:
         model = weightless_model(job)
+        route_experts(model, WorstRouting)
         self._network = network_of(model, job)
         self._task = partial(objective_for, job, model.config)
         self._fixed_kernels = job.plan.kernels
@@ -168,7 +172,11 @@ class TracedModel:
 
     def _loss(self, shape: Shape, packing: bool) -> Callable[[], torch.Tensor]:
         task = self._task(packing)
-        return partial(task.loss_sum, self._network, task.collate([row.example() for row in shape]))
+        examples = [row.example() for row in shape]
+        if not self._network.training:
+            return partial(task.loss_sum, self._network, task.collate(examples))
+        batch = training_batch(task, self._network, examples, [row.weight for row in shape])
+        return partial(training_loss_sum, task, self._network, batch)
 
     def _timeline(
         self, compute: Callable[[], torch.Tensor], shape: Shape, tier: KernelTier, recompute: float = 0
@@ -195,7 +203,14 @@ def traced_model_of(job: Job) -> TracedModel:
         job.train.optimizer,
         [code.text for code in job.imports],
     )
-    key = (model.path, config, model.quantization, repr(what_is_learned), job.plan.kernels or "auto")
+    key = (
+        model.path,
+        config,
+        model.quantization,
+        bool(model.skip_experts),
+        repr(what_is_learned),
+        job.plan.kernels or "auto",
+    )
     traced_model = _remembered.pop(key) if key in _remembered else TracedModel(job)
     _remembered[key] = traced_model  # the one used last comes last
     if len(_remembered) > _MOST_REMEMBERED:

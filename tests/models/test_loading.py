@@ -75,11 +75,6 @@ def test_settings_that_do_not_suit_the_model_are_refused(tiny_job, changes, mess
         weights_of(tiny_job(changes))
 
 
-def test_a_loss_that_balances_experts_is_refused(tiny_job):
-    with pytest.raises(JobError, match="depends on how a batch is split"):
-        weights_of(tiny_job({"model.config.output_router_logits": True}, "mixtral"))
-
-
 def test_an_adapter_that_no_gradient_reaches_is_refused_before_step_1(tiny_job, tiny_model):
     """Without an encoder, GPT-2 never calls its cross-attention."""
     job = tiny_job({"model.path": str(tiny_model("gpt2", add_cross_attention=True)), "adapter": "lora"})

@@ -69,6 +69,8 @@ def really_allocated(job, shape, recompute, packing):
         ("gpt2", {"adapter": "lora", "plan.kernels": "reference"}, 0.0),
         ("llama", {"adapter": "lora", "model.quantization": "nf4"}, 0.0),
         ("llama", {"adapter": {"type": "lora", "targets": ["layers.4.mlp.up_proj"]}}, 0.0),
+        ("mixtral", {"adapter": "lora"}, 0.5),
+        ("mixtral", {"adapter": "lora", "model.quantization": "nf4"}, 0.0),
         ("gpt2", {"adapter": "dora"}, 0.0),
         ("t5", {"adapter": "ia3"}, 0.75),
     ],
@@ -82,6 +84,28 @@ def test_the_traced_peak_is_the_allocators(job_of, family, overrides, recompute)
     )
     assert traced_model.untraceable is None
     assert traced == pytest.approx(really_allocated(job, shape, recompute, job.plan.packing), rel=0.03)
+
+
+def test_a_trace_holds_for_a_router_that_uses_every_expert(job_of):
+    """Without values, every token would seem to choose the first expert, and only that one would be dequantized."""
+    job = job_of("mixtral", {"adapter": "lora", "model.quantization": "nf4"}, num_local_experts=32, num_hidden_layers=2)
+    shape = shape_for("mixtral", 24)
+    timeline = TracedModel(job).training(shape, 1.0, "cpu")
+    all_gates_and_ups = 4 * 32 * 64 * 2 * 192
+    assert max(size for interval in timeline for _, size in interval.storages) == all_gates_and_ups
+    assert peak_activation_bytes(timeline) >= really_allocated(job, shape, 1.0, False)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_mixture_is_traced_with_grouped_products_and_its_balancing_loss(job_of, precision):
+    def trace(overrides):
+        traced_model = TracedModel(job_of("mixtral", {"adapter": "lora", "train.precision": precision, **overrides}))
+        timeline = traced_model.training(shape_for("mixtral"), 0.0, "flash")
+        assert traced_model.untraceable is None
+        assert any("experts" in kernel.name for kernel in traced_model.chosen_kernels("flash", Setting()))
+        return peak_activation_bytes(timeline)
+
+    assert trace({"model.config.output_router_logits": True}) > trace({})
 
 
 def test_the_work_of_a_trace_does_not_grow_with_depth(job_of, monkeypatch):

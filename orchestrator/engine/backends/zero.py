@@ -15,6 +15,7 @@ from orchestrator.engine.backends.nvme import build_nvme_ops, private_swap_folde
 from orchestrator.engine.backends.zero_config import Buffers, deepspeed_config, kept_gathered
 from orchestrator.engine.optimizers.base import Build, Optimizer
 from orchestrator.engine.ranks import Ranks
+from orchestrator.models.experts.layer import routed_layers
 from orchestrator.models.loading import DTYPES, ModelLoader
 from orchestrator.models.network import Network
 from orchestrator.models.tensor_files import LazyTensor
@@ -39,6 +40,8 @@ class ZeroBackend:
         if plan.zero == 3:
             shard = zero_internals.parameter_sharder(config, DTYPES[job.train.precision])
         self.network = loader.load(ranks.device, shard)
+        if plan.zero == 3:
+            _gather_experts_with_their_adapters(self.network)
         self.optimizer = Optimizer(job.train, self.network.trainable(), build)
         (torch_optimizer,) = self.optimizer.parts
         self._engine = zero_internals.Engine(self.network, torch_optimizer, config)
@@ -91,3 +94,11 @@ class ZeroBackend:
         zero_internals.restore_linear()
         if self._swap_path:
             shutil.rmtree(self._swap_path, ignore_errors=True)
+
+
+def _gather_experts_with_their_adapters(network: Network) -> None:
+    """Stage 3 gathers only a called module's own parameters, and a layer of experts uses all that are within it."""
+    for layer in routed_layers(network):
+        for child in layer.children():
+            for parameter in child.parameters():
+                deepspeed.zero.register_external_parameter(layer, parameter)

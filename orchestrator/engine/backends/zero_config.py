@@ -64,6 +64,8 @@ def deepspeed_config(
         "reduce_bucket_size": buffers.reduce,
         "allgather_bucket_size": 2 * buffers.prefetch,  # it must be even
         "overlap_comm": plan.overlap,
+        # By default some MoE blocks are gathered whole. Where their input needs no gradient, they reduce too early.
+        "leaf_module": {"classes": []},
     }
     if plan.zero == 3:
         zero |= {

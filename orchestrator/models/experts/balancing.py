@@ -67,6 +67,8 @@ class RouterCounts:
 
     def add(self, logits: Tensor) -> None:
         """Takes one layer's [tokens, experts]."""
+        if len(logits) != len(self._example_of_token):
+            raise _refusal("It needs a task that runs the model on the batch's input_ids, as they are.")
         probabilities = logits.softmax(dim=1, dtype=torch.float32)
         choices = probabilities.detach().topk(self._top_k, dim=1).indices
         is_chosen = torch.zeros_like(probabilities).scatter_(1, choices, 1.0)
@@ -91,13 +93,13 @@ def take_over_balancing_loss(model: PreTrainedModel) -> None:
     coefficient = getattr(config, "router_aux_loss_coef", None)
     recorded = _recorded_routers(model)
     if not recorded or top_k is None or coefficient is None or model.config.is_encoder_decoder:
-        raise no_balancing_loss(f"There is no such loss for {type(model).__name__}.")
+        raise _refusal(f"There is no such loss for {type(model).__name__}.")
     setattr(config, _FLAG, False)
     if coefficient:
         setattr(model, _ATTRIBUTE, BalancingLoss(coefficient, top_k, recorded))
 
 
-def no_balancing_loss(reason: str) -> JobError:
+def _refusal(reason: str) -> JobError:
     return JobError(
         f"this model's config has {_FLAG}: true, which asks for a loss that balances its experts. {reason} "
         f"Set model.config.{_FLAG} to false."

@@ -1,16 +1,13 @@
-"""Grouped matrix products: a loop over the groups that runs anywhere, and torch's `grouped_mm` as a kernel."""
+"""Grouped matrix products, as a loop over the groups that runs anywhere. A kernel may take its place."""
 
 from itertools import pairwise
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from orchestrator.models.experts.routing import Groups
 
 Tensor = torch.Tensor
-
-_ALIGNMENT = 16  # bytes, to which `grouped_mm` needs its operands' addresses and strides aligned
 
 
 class GroupedProducts(nn.Module):
@@ -48,19 +45,3 @@ def looped_grouped_mm_(left: Tensor, right: Tensor, bounds: list[int], result: T
             its_result.addmm_(its_left, its_right, beta=int(adds))
         elif right.ndim == 2 and not adds:
             its_result.zero_()
-
-
-def multiply_at_once(
-    _products: GroupedProducts, left: Tensor, right: Tensor, groups: Groups, add_to: Tensor | None = None
-) -> Tensor:
-    """`GroupedProducts.multiply` by `grouped_mm`. Operands of odd sizes, which it refuses, go through the loop."""
-    if not (_is_aligned(left) and _is_aligned(right)):
-        return multiply_in_a_loop(left, right, groups, add_to)
-    product = functional.grouped_mm(left, right, offs=groups.ends)
-    return product if add_to is None else add_to.add_(product)
-
-
-def _is_aligned(operand: Tensor) -> bool:
-    *_, rows, columns = operand.stride()
-    steps = (operand.storage_offset(), max(rows, columns), *operand.stride()[:-2])
-    return min(rows, columns) == 1 and all(step * operand.element_size() % _ALIGNMENT == 0 for step in steps)

@@ -65,3 +65,6 @@ TRITON = Feature(
 )
 LIGER = Feature("Liger", _has_liger, "it needs a GPU; the same is computed in plain PyTorch")
 FLASH = Feature("flash attention", _has_flash, "it needs a GPU from Ampere on; packed examples are attended one by one")
+GROUPED_MM = Feature(
+    "grouped products", _has_flash, "they need a GPU from Ampere on; a mixture's experts are multiplied one by one"
+)

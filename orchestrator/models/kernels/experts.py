@@ -1,19 +1,46 @@
-"""The kernel for a mixture's grouped matrix products, and its self-check."""
+"""Torch's `grouped_mm` as the kernel for a mixture's matrix products, with its self-check and its shape rule."""
 
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import functional
 
-from orchestrator.models.experts.products import GroupedProducts, multiply_at_once
+from orchestrator.models.experts.products import GroupedProducts, multiply_in_a_loop
 from orchestrator.models.experts.routing import Groups
 from orchestrator.models.kernel_api.self_check import Comparison, Probe
 
 Tensor = torch.Tensor
 
+_ALIGNMENT = 16  # bytes, to which `grouped_mm` needs its operands' addresses and strides aligned
+
 
 def is_grouped_products(module: Any) -> bool:
     return isinstance(module, GroupedProducts)
+
+
+def multiply_at_once(
+    _products: GroupedProducts, left: Tensor, right: Tensor, groups: Groups, add_to: Tensor | None = None
+) -> Tensor:
+    """`GroupedProducts.multiply` by `grouped_mm`. Operands of odd sizes, which it refuses, go through the loop."""
+    if not (_is_aligned(left) and _is_aligned(right)):
+        return multiply_in_a_loop(left, right, groups, add_to)
+    product = functional.grouped_mm(left, right, offs=groups.ends)
+    return product if add_to is None else add_to.add_(product)
+
+
+def _is_aligned(operand: Tensor) -> bool:
+    *_, rows, columns = operand.stride()
+    steps = (operand.storage_offset(), max(rows, columns), *operand.stride()[:-2])
+    return min(rows, columns) == 1 and all(step * operand.element_size() % _ALIGNMENT == 0 for step in steps)
+
+
+def product_shapes(
+    _products: GroupedProducts, left: Tensor, right: Tensor, groups: Groups, add_to: Tensor | None = None
+) -> Tensor:
+    """Takes the memory of `multiply_at_once`. Torch's own shape rule for `grouped_mm` knows only bf16."""
+    product = multiply_in_a_loop(left, right, groups)
+    return product if add_to is None else add_to.add_(product)
 
 
 def compare_grouped_products(probe: Probe) -> Comparison:

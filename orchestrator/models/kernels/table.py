@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from orchestrator.models.families.table import FAMILIES
-from orchestrator.models.kernel_api.features import FLASH, LIGER, TRITON, Capabilities, Feature
+from orchestrator.models.kernel_api.features import FLASH, GROUPED_MM, LIGER, TRITON, Capabilities, Feature
 from orchestrator.models.kernel_api.kernel import Kernel, Setting, uncompiled
-from orchestrator.models.kernels import elementwise, flash, head, liger, lora
+from orchestrator.models.kernels import elementwise, experts, flash, head, liger, lora
 from orchestrator.models.network import Network
 from orchestrator.models.packing import has_attention_dropout, has_own_attention
 
@@ -78,6 +78,15 @@ KERNELS = (
         applies=lambda setting: setting.packing,
         method="attend",
         shape_rule=flash.attention_shapes,
+    ),
+    Kernel(
+        "grouped products for experts",
+        experts.is_grouped_products,
+        experts.multiply_at_once,
+        experts.compare_grouped_products,
+        needs=(GROUPED_MM,),
+        method="multiply",
+        shape_rule=experts.product_shapes,
     ),
     *_kernels_of_families(),
     Kernel(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from orchestrator.models.experts.layer import routed_layers
 from orchestrator.planner.tracing.gpu_kernels import GpuKernels, KernelTier
 from orchestrator.planner.tracing.layers import LayerSkipper, layer_kinds
 from orchestrator.planner.tracing.recorder import TooLongError, TraceRecorder, in_backward_pass
@@ -29,8 +30,9 @@ class Tracer:
             )
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._gradient_is_complete)
+        of_experts = routed_layers(model)
         for module in model.modules():
-            if weights := tuple(map(Weight.of, module.parameters(recurse=False))):
+            if weights := tuple(map(Weight.of, module.parameters(recurse=module in of_experts))):
                 module.register_forward_pre_hook(partial(self._use_forward, weights))
                 module.register_forward_hook(partial(self._await_backward, weights))
 

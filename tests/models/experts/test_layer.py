@@ -10,10 +10,10 @@ from orchestrator import JobError
 from orchestrator.models.adapters import adapter_config
 from orchestrator.models.experts import projection
 from orchestrator.models.experts.layer import routed_layers
-from orchestrator.models.experts.products import GroupedProducts, multiply_at_once
+from orchestrator.models.experts.products import GroupedProducts
 from orchestrator.models.experts.structure import expert_matrices, router_parts
 from orchestrator.models.kernel_api.self_check import Probe
-from orchestrator.models.kernels.experts import compare_grouped_products
+from orchestrator.models.kernels.experts import compare_grouped_products, multiply_at_once
 from orchestrator.models.loading import ModelLoader, weightless_model
 from orchestrator.models.merging import merged_tensors
 from orchestrator.models.quantization.layers import quantized_weights

@@ -1,0 +1,43 @@
+"""The loss that is trained on: the task's own, plus a mixture's balancing loss where the model's config asks for it.
+
+An example's balancing loss counts with the weight that the example has in the task's loss. The sum over examples is
+then the same however a batch is split. Evaluation reports the task's loss alone.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from orchestrator.data.examples import SEQUENCES, Example
+from orchestrator.models.experts.balancing import balancing_loss_of
+from orchestrator.models.network import Network
+from orchestrator.tasks.base import LENGTHS, Batch, Objective, end_to_end, padded
+
+_EXAMPLE_OF_TOKEN = "example of each token"
+_EXAMPLE_WEIGHTS = "weight of each example"
+
+
+def training_batch(task: Objective, network: Network, examples: Sequence[Example], weights: Iterable[int]) -> Batch:
+    """Collates a micro-batch for `training_loss_sum`. `weights` are the examples' own, by `Objective.weight`."""
+    batch = task.collate(examples)
+    if balancing_loss_of(network.model) is None:
+        return batch
+    rows = []
+    for number, example in enumerate(examples):
+        lengths = example.get(SEQUENCES, [len(example["input_ids"])])
+        rows += [np.full(length, number) for length in lengths]
+    example_of_token = end_to_end(rows) if LENGTHS in batch else padded(rows, filling=len(examples))
+    example_weights = torch.tensor(list(weights), dtype=torch.float32)
+    return batch | {_EXAMPLE_OF_TOKEN: example_of_token, _EXAMPLE_WEIGHTS: example_weights}
+
+
+def training_loss_sum(task: Objective, network: Network, batch: Batch) -> torch.Tensor:
+    balancing = balancing_loss_of(network.model)
+    if balancing is None:
+        return task.loss_sum(network, batch)
+    batch = dict(batch)
+    weights = batch.pop(_EXAMPLE_WEIGHTS)
+    with balancing.counting(batch.pop(_EXAMPLE_OF_TOKEN), len(weights)) as counts:
+        loss_sum = task.loss_sum(network, batch)
+    return loss_sum + counts.losses() @ weights
