@@ -340,6 +340,11 @@ PUBLISHED = {
         "Lfm2ForCausalLM",
         {**_TEXT, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     ),
+    "lfm2_moe": Published(
+        "LFM2-MoE",
+        "Lfm2MoeForCausalLM",
+        {**_TEXT, **_ROUTED, "layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 4},
+    ),
     "falcon_h1": Published(
         "Falcon-H1",
         "FalconH1ForCausalLM",
