@@ -12,6 +12,7 @@ from orchestrator.spec.trained_adapter import weight_file
 
 def stage(resolved: ResolvedJob) -> None:
     from orchestrator.models.config import load_config, load_tokenizer
+    from orchestrator.models.processor_files import fetch_processor_files
     from orchestrator.models.weight_files import fetch_weight_files, generation_settings
 
     job = resolved.on_this_node().job
@@ -23,5 +24,6 @@ def stage(resolved: ResolvedJob) -> None:
         raise JobError(f"plan.kernels is fused, but {socket.gethostname()} has no mamba-ssm. {INSTALL_FUSED}")
     load_tokenizer(job.model)
     generation_settings(job.model)  # so that saving the model does not depend on the hub
+    fetch_processor_files(job.model)
     if job.model.init == "pretrained":
         fetch_weight_files(job.model)

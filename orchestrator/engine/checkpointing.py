@@ -4,18 +4,19 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from typing import IO, Any
 
 import torch
-from torch import nn
+from transformers import PreTrainedModel
 
 from orchestrator.engine.backends.base import STATE_MARK, Backend, StateSlice
 from orchestrator.engine.ranks import Ranks
 from orchestrator.models.tensor_files import LazyTensor, TensorFile, safetensors_blocks
+from orchestrator.models.towers import names_in_published_class
 from orchestrator.models.weight_files import Reader
 from orchestrator.spec.errors import JobError, RunError
 from orchestrator.spec.events import Listener, Progress, ShareWritten, StateFile
@@ -186,37 +187,46 @@ _Spool = _LocalSpool | _UploadSpool
 def restore(backend: Backend, checkpoint: Checkpoint) -> Progress:
     """Loads weights and optimizer state. Each rank reads only the slices that it holds."""
     manifest = checkpoint.manifest
-    _require_weights(checkpoint, backend.network.trainable())
+    stored_names = _stored_names(checkpoint, backend.network.model)
     if backend.optimizer.lacks_state():
         raise RunError("cannot resume: the model's loss is not finite even before the checkpoint is loaded.")
     for group in backend.state(to_overwrite=True):
+        parts = [_under_stored_name(part, stored_names) for part in group]
         for file in manifest.files:
-            overlaps = [part for part in group if _overlap(part, file)]
+            overlaps = [part for part in parts if _overlap(part, file)]
             if overlaps:
                 with_retries(partial(_read, checkpoint.folder, file, overlaps))
     backend.optimizer.set_updates(manifest.progress.updates)
     return manifest.progress.model_copy()
 
 
-def stored_weights(checkpoint: Checkpoint, skeleton: nn.Module) -> dict[str, Reader]:
+def stored_weights(checkpoint: Checkpoint, skeleton: PreTrainedModel) -> dict[str, Reader]:
     """Gives the weights that were trained, each read whole when it is asked for."""
     shapes = {name: weight.shape for name, weight in skeleton.named_parameters() if weight.requires_grad}
-    _require_weights(checkpoint, shapes)
+    stored_names = _stored_names(checkpoint, skeleton)
 
     def read(name: str) -> torch.Tensor:
-        whole = StateSlice(name, 0, {"weight": torch.empty(shapes[name].numel())})
+        whole = StateSlice(stored_names[name], 0, {"weight": torch.empty(shapes[name].numel())})
         for file in checkpoint.manifest.files:
-            if name in file.slices:
+            if whole.name in file.slices:
                 with_retries(partial(_read, checkpoint.folder, file, [whole]))
         return whole.tensors["weight"].view(shapes[name])
 
     return {name: partial(read, name) for name in shapes}
 
 
-def _require_weights(checkpoint: Checkpoint, names: Iterable[str]) -> None:
+def _stored_names(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, str]:
+    """Maps each trained weight's name to the checkpoint's. 0.1.0 built some multimodal models as a text-only class."""
     stored = {name.partition(STATE_MARK)[0] for file in checkpoint.manifest.files for name in file.slices}
-    if stored != set(names):
+    stored_names = {own: name for name, own in names_in_published_class(model, stored).items()}
+    if stored_names.keys() != {name for name, weight in model.named_parameters() if weight.requires_grad}:
         raise JobError(f"{checkpoint.folder} holds other weights than this model trains. Use that run's model.")
+    return stored_names
+
+
+def _under_stored_name(part: StateSlice, stored_names: dict[str, str]) -> StateSlice:
+    weight, mark, state = part.name.partition(STATE_MARK)
+    return part._replace(name=stored_names[weight] + mark + state)
 
 
 def _overlap(part: StateSlice, file: StateFile) -> range:

@@ -75,7 +75,7 @@ def train_worker(
 
         emit_once(Phase(title="Saving the model"))
         with explaining_storage(folder.model):
-            save_model(loader.model, job.model, folder.model, backend.whole, writes=ranks.rank == 0)
+            save_model(loader.model, job.model, loader.layout(), folder.model, backend.whole, writes=ranks.rank == 0)
             if ranks.rank == 0:
                 save_companions(loader.model, job, tokenizer, assignment.data.prompt_form, folder.model)
         emit_once(ModelSaved(peak_memory_bytes=ranks.largest(meter.peak_bytes())))

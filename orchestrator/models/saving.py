@@ -15,6 +15,7 @@ from orchestrator.models.adapter_names import is_adapter_weight, name_in_peft_fi
 from orchestrator.models.adapters import adapter_config
 from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import head_modules, is_classifier
+from orchestrator.models.layout import Layout
 from orchestrator.models.quantization.formats import remove_quantization
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.quantization.weight import QuantizedWeight
@@ -28,12 +29,14 @@ _SHARD_BYTES = 5 * 10**9
 Whole = Callable[[torch.Tensor], LazyTensor]
 
 
-def save_model(model: PreTrainedModel, spec: ModelSpec, folder: Location, whole: Whole, writes: bool) -> None:
+def save_model(
+    model: PreTrainedModel, spec: ModelSpec, layout: Layout, folder: Location, whole: Whole, writes: bool
+) -> None:
     """All ranks call this, as reading a sharded weight is a collective call; one of them `writes`."""
     stored = model.state_dict(keep_vars=True)
     tensors = {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in stored}
     if (config := adapter_config(model)) is None:
-        save_whole_model(model, {name: whole(tensor) for name, tensor in tensors.items()}, folder, writes)
+        save_whole_model(model, {name: whole(tensor) for name, tensor in tensors.items()}, layout, folder, writes)
         return
     config = copy.deepcopy(config)
     config.inference_mode = True
@@ -46,7 +49,7 @@ def save_model(model: PreTrainedModel, spec: ModelSpec, folder: Location, whole:
             for name, tensor in tensors.items()
             if not is_adapter_weight(name)
         }
-        save_whole_model(model, base, folder / "base", writes)
+        save_whole_model(model, base, layout, folder / "base", writes)
         config.base_model_name_or_path, config.revision = str(folder / "base"), None
     adapter = {name_in_peft_file(name): whole(tensor) for name, tensor in tensors.items() if tensor.requires_grad}
     _save_tensors(adapter, folder / "adapter_model.safetensors", writes)
@@ -73,9 +76,14 @@ def staged_into(folder: Location) -> Iterator[str]:
                 (folder / path.relative_to(scratch).as_posix()).copy_from(Location(str(path)))
 
 
-def save_whole_model(model: PreTrainedModel, tensors: dict[str, LazyTensor], folder: Location, writes: bool) -> None:
+def save_whole_model(
+    model: PreTrainedModel, tensors: dict[str, LazyTensor], layout: Layout, folder: Location, writes: bool
+) -> None:
+    tensors = layout.as_stored(tensors)
     # A tensor above the limit would be written ahead of its turn, and those who stream tensors rely on their order.
     shard_bytes = max(_SHARD_BYTES, *(tensor.nbytes for tensor in tensors.values()))
+    if writes:  # they come last, so the other ranks still read the model's tensors in the same order
+        tensors |= layout.carried_tensors()
     split = split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: tensor.nbytes,

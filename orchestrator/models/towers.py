@@ -95,6 +95,7 @@ def names_in_published_class(model: PreTrainedModel, names: Iterable[str]) -> di
         return translated
     paths = {module: path for path, module in model.named_modules()}
     decoder = paths[model.get_input_embeddings()].rpartition(".")[0]
+    head = model.get_output_embeddings()
     own_starts = tuple(f"{path}." for path in paths.values() if path.count(".") == 1)
     for name in translated:
         if name.startswith(own_starts) or is_in_tower(model, name):
@@ -102,8 +103,8 @@ def names_in_published_class(model: PreTrainedModel, names: Iterable[str]) -> di
         for prefix in _OTHER_DECODER_PATHS:
             if name.startswith(prefix):
                 translated[name] = f"{decoder}.{name.removeprefix(prefix)}"
-        if name.startswith("lm_head."):
-            translated[name] = paths[model.get_output_embeddings()] + name.removeprefix("lm_head")
+        if head is not None and name.startswith("lm_head."):
+            translated[name] = paths[head] + name.removeprefix("lm_head")
     return translated
 
 

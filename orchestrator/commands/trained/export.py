@@ -41,9 +41,9 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
     emit(Phase(title="Writing the model"))
     with explaining_storage(to), _emptied_on_failure(to):
         if is_whole:
-            save_whole_model(loader.model, merged_tensors(loader), to, writes=True)
+            save_whole_model(loader.model, merged_tensors(loader), loader.layout(), to, writes=True)
         else:
-            save_model(loader.model, trained.original.model, to, unmerged(loader), writes=True)
+            save_model(loader.model, trained.original.model, loader.layout(), to, unmerged(loader), writes=True)
         save_companions(loader.model, job, tokenizer_for(job), trained.prompt_form, to)
         (to / "README.md").write(model_card(trained, loader.model, is_whole, notes))
 
