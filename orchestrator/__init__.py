@@ -24,7 +24,7 @@ from orchestrator.spec.plan import Plan
 from orchestrator.spec.tuning import Tuning
 from orchestrator.storage.run import Run
 from orchestrator.storage.sweep import Sweep
-from orchestrator.tasks.interface import Task
+from orchestrator.tasks.custom.interface import Task
 from orchestrator.testing import assert_keeps_rule
 
 __all__ = [

@@ -19,7 +19,7 @@ from orchestrator.engine.worker import train_worker
 from orchestrator.planner.choose import choose_plan
 from orchestrator.planner.problem import PlanningProblem
 from orchestrator.spec.events import Event, Notice, Stepped, ignore
-from orchestrator.tasks.prepare import encode, with_labels
+from orchestrator.tasks.prepare import encode, with_keys_from_data
 
 STEPS = 4
 """The first is not timed."""
@@ -31,7 +31,7 @@ class _EnoughError(Exception):
 
 def planned(job: Job, workers: int = 1) -> tuple[Assignment, dict[str, Any]]:
     """Gives the assignment, and what the planner predicts for it."""
-    job = with_labels(job, ignore).with_defaults()
+    job = with_keys_from_data(job, ignore).with_defaults()
     resolved, hardware = ResolvedJob(job, encode(job, ignore)), local_hardware()
     choice = choose_plan(resolved, hardware, workers)
     seconds = PlanningProblem(resolved, hardware, workers).timing.step_seconds(choice.plan)

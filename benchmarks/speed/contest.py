@@ -20,7 +20,7 @@ from orchestrator.models.config import load_config
 from orchestrator.models.loading import weightless_model
 from orchestrator.planner.precision import settle_precision
 from orchestrator.spec.events import ignore
-from orchestrator.tasks.prepare import encode, with_labels
+from orchestrator.tasks.prepare import encode, with_keys_from_data
 
 
 class Result(NamedTuple):
@@ -34,14 +34,14 @@ class Result(NamedTuple):
 
 class Contest:
     def __init__(self, workload: Workload, data: Path, scratch: Path) -> None:
-        job = with_labels(workload.job_on(data, scratch / "run").with_defaults(), ignore)
+        job = with_keys_from_data(workload.job_on(data, scratch / "run").with_defaults(), ignore)
         self._config = load_config(job.model)
         precision = settle_precision(job, self._config, local_hardware(), ignore)
         self.job = job.replace({"train.precision": precision, "train.warmup": 0, "resources.workers": 1})
         self._grid, self._folders = workload.grid, (scratch / f"run-{number}" for number in itertools.count())
         encoded = encode(job, ignore)
         self._train, self._eval = (Examples(it.shards) for it in (encoded.train, *encoded.evals.values()))
-        self.peer = "Trainer" if job.task.has_labels or self._config.is_encoder_decoder else "TRL"
+        self.peer = "Trainer" if not job.task_kind.writes_text or self._config.is_encoder_decoder else "TRL"
         self.metrics: list[dict[str, Any]] = []
         """Of our latest run."""
 

@@ -14,7 +14,7 @@ from orchestrator.report.plan import show_answer
 from orchestrator.spec.errors import DoesNotFitError
 from orchestrator.spec.json_text import to_json
 from orchestrator.spec.schema import job_schema
-from orchestrator.spec.task import DATA_KEYS
+from orchestrator.spec.task_kinds import TASK_KINDS
 
 
 class DoctorCommand(Command):
@@ -45,7 +45,7 @@ class InitCommand(Command):
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
         parser.add_argument("data", metavar="DATA", help="a file, glob, folder, URI or hub data set")
-        parser.add_argument("--task", choices=list(DATA_KEYS), help="default: what the columns suggest")
+        parser.add_argument("--task", choices=list(TASK_KINDS), help="default: what the columns suggest")
         parser.add_argument("--to", metavar="FILE", default="job.yaml", help="default: job.yaml")
 
     def execute(self, arguments: Namespace) -> Outcome:

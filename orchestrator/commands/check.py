@@ -21,8 +21,9 @@ def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
             emit(event)
 
     prepared = prepare(job, listen)
+    job = job.with_labels(prepared.labels)
     if job.adapter and job.adapter.path:
         from orchestrator.models.loading import weightless_model
 
-        weightless_model(job.with_labels(prepared.labels).replace({"train.precision": "fp32"}), listen)
+        weightless_model(job.replace({"train.precision": "fp32"}), listen)
     return findings_of(job, prepared, examples).model_copy(update={"notices": notices})

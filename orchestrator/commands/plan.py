@@ -23,8 +23,6 @@ from orchestrator.tasks.encoders import tokenizer_for
 from orchestrator.tasks.encoders.limits import BLOCK_LENGTH, Limits, length_limit
 from orchestrator.tasks.prepare import preflight_keys
 
-_USUAL_CHOICES = 4
-
 
 def plan_job(request: PlanRequest) -> Answer:
     notes = list(request.notes)
@@ -98,7 +96,8 @@ def longest_sizes(job: Job) -> list[Sizes]:
         if config.is_encoder_decoder
         else (length, 0, sequences * max(1, min(answer_length, length - 1)))
     )
-    row = (length, 0, 1) if job.task.type == "classification" else row
+    if job.task_kind.head:
+        row = (length, 0, 1)
     count = max(job.train.batch_size, job.output.eval_generate)
     sizes = Sizes.of(np.full(count, row[0]), np.full(count, row[1]), np.full(count, row[2]), sequences)
     return [sizes] * (2 if job.data.eval else 1)
@@ -108,7 +107,7 @@ def _answers(job: Job) -> tuple[int, int]:
     """How many an example has, and the most tokens in one."""
     length, choices = _assumed_length(job), job.data.choices
     if not isinstance(choices, list):
-        return {"dpo": 2, "multiple_choice": _USUAL_CHOICES}.get(job.task.type, 1), length
+        return job.task_kind.sequences, length
     if not any(Template(choice, "choices").fields for choice in choices):
         length = min(length, max(len(choice.encode()) for choice in choices) + 2)  # with a space and the end token
     return len(choices), length

@@ -59,7 +59,7 @@ ChunkMap = Callable[[ChunkEncoder, Iterator[list[Row]]], Iterator[EncodedChunk]]
 def encode_source(source: Source, encoder: Encoder, cache: Cache, chunk_map: ChunkMap, emit: Listener) -> Entry:
     settings = source.spec.model_dump(exclude=_KEYS_THAT_SHAPE_NO_EXAMPLE)
     with source.naming_rows(), _older_objects_frozen():
-        key = key_of(source.content_hash(), settings, source.layouts, encoder.identity)
+        key = key_of(source.content_hash(), settings, source.layouts.identity, encoder.identity)
         if entry := cache.find(key):
             return entry
         tally = Tally()

@@ -16,8 +16,7 @@ from orchestrator.models.network import Network
 from orchestrator.spec.events import Listener, ignore
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
-from orchestrator.tasks.base import Labelling
-from orchestrator.tasks.objectives import objective_for
+from orchestrator.tasks.definition import objective_for
 
 _TOKENS_OF_A_ROW = 256
 
@@ -49,9 +48,8 @@ def batches_of(rows: int) -> Plan:
     return Plan(micro_batch=rows, micro_batch_tokens=rows * _TOKENS_OF_A_ROW)
 
 
-def probabilities(train_step: TrainStep, examples: Examples) -> Iterator[tuple[int, list[float]]]:
-    """Yields the index of each example, and the probability of each of its labels or choices."""
-    assert isinstance(train_step.task, Labelling)
+def predictions(train_step: TrainStep, examples: Examples) -> Iterator[tuple[int, list[float]]]:
+    """Yields the index of each example with its outputs, such as the probability of each label."""
     with evaluating(train_step.backend.network):
-        for indices, logits in train_step.results(train_step.task.logits, range(len(examples)), examples):
-            yield from zip(indices, logits.softmax(dim=1).tolist(), strict=True)
+        for indices, outputs in train_step.results(train_step.task.predict, range(len(examples)), examples):
+            yield from zip(indices, outputs.tolist(), strict=True)

@@ -19,7 +19,7 @@ from orchestrator.engine.evaluation import Evaluator
 from orchestrator.engine.full_disk import lacks_space, wait_for_space
 from orchestrator.engine.memory import MemoryMeter
 from orchestrator.engine.profiling import profiling
-from orchestrator.engine.references import add_references
+from orchestrator.engine.references import Reference, ScoredSet
 from orchestrator.engine.schedule import count_step, fresh_progress, learning_rate
 from orchestrator.engine.step import PreparedBatch, TrainStep
 from orchestrator.spec.errors import RunError
@@ -154,8 +154,7 @@ class Loop:
             compile_layers(self._job, self._train_step, self._examples, emit)
         emit(Phase(title="Trying the largest micro-batch"))
         dry_run(self._job, self._train_step, self._examples, emit)
-        if self._job.task.type == "dpo":
-            self._add_references()
+        self._train_step.task.before_training(Reference(self._train_step, self._scored_sets(), emit))
         best = self._assignment.earlier_best
         if best and self._eval_sets and best.step not in self._costs:  # the evaluation data has changed since
             self._restore(best)
@@ -166,14 +165,19 @@ class Loop:
             self._evaluate("before", self._progress.step)
         self._checkpointed_at = time.monotonic()
 
-    def _add_references(self) -> None:
-        data, key, train = self._assignment.data, self._assignment.reference_key, self._job.train
-        first_epoch = range(1, 1 + min(self._steps, train.steps_per_epoch(len(self._examples))))
-        trained_on = [index for step in first_epoch for index in step_batch(train, len(self._examples), step)]
-        sets = [(it, data.evals[name], range(len(it))) for name, it in self._eval_sets.items()]
-        for examples, encoded, needed in [(self._examples, data.train, trained_on), *sets]:
-            file = Location(cache_path(self._job)) / f"{key_of(key, encoded.digest)}.reference.npy" if key else None
-            add_references(self._train_step, examples, needed, file, self._hooks.emit)
+    def _scored_sets(self) -> list[ScoredSet]:
+        """Gives the examples that the run will see, for a task that compares with the starting weights."""
+        if not self._job.task_kind.needs_reference:
+            return []
+        key = self._assignment.reference_key
+        data = self._assignment.data
+        cache = Location(cache_path(self._job)) if key else None
+        steps = min(self._steps, self._job.train.steps_per_epoch(len(self._examples)))
+        trained_on = [index for step in range(1, steps + 1) for index in self._global_batch(step)]
+        sets = [ScoredSet(self._examples, trained_on, cache, key_of(key, data.train.digest))]
+        for name, examples in self._eval_sets.items():
+            sets.append(ScoredSet(examples, range(len(examples)), cache, key_of(key, data.evals[name].digest)))
+        return sets
 
     def _profiling(self) -> AbstractContextManager[Callable[[], None]]:
         file = None

@@ -21,7 +21,7 @@ from orchestrator.spec.events import Listener, Measured, Progress, ignore
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.train import TrainSpec
 from orchestrator.spec.tuning import Compiled
-from orchestrator.tasks.objectives import objective_for
+from orchestrator.tasks.definition import objective_for
 
 _POLL_SECONDS = 0.05
 

@@ -1,59 +1,99 @@
-"""DPO's reference: the log-probabilities of the answers under the weights that training starts from.
+"""The reference model of a task such as DPO: what the weights that training starts from make of each example.
 
-They are computed once and kept in the cache, so no second model is ever in memory.
+That is computed once and kept in the cache, so no second model is ever in memory.
 """
 
 import io
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from orchestrator.data.examples import Examples
 from orchestrator.engine.evaluation import evaluating
 from orchestrator.engine.step import TrainStep
+from orchestrator.models.network import Network
 from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import describe
-from orchestrator.tasks.dpo import REFERENCE, Dpo
+from orchestrator.tasks.base import Batch
 
 _EXAMPLES_AT_ONCE = 64  # for each worker
 _STORE_EVERY_SECONDS = 300
 
-
-def add_references(
-    train_step: TrainStep, examples: Examples, needed: Sequence[int], file: Location | None, emit: Listener
-) -> None:
-    """The network must still have its first weights. Examples that no step will see are left out."""
-    task, ranks = train_step.task, train_step.ranks
-    assert isinstance(task, Dpo)
-    known = ranks.gather_objects(_stored(file, len(examples)) if ranks.rank == 0 else None)[0]
-    assert known is not None
-    examples.columns[REFERENCE] = known
-    missing, stored_at = np.asarray(needed)[np.isnan(known[needed, 0])].tolist(), time.monotonic()
-    for start in range(0, len(missing), at_once := _EXAMPLES_AT_ONCE * ranks.size):
-        emit(Phase(title="Scoring the answers with the reference model", done=start, total=len(missing)))
-        with evaluating(train_step.backend.network):
-            results = train_step.results(task.log_probabilities, missing[start : start + at_once], examples)
-            own = [(indices, scores.cpu().numpy()) for indices, scores in results]
-        for indices, scores in (part for share in ranks.gather_objects(own) for part in share):
-            known[indices] = scores
-        is_due = start + at_once >= len(missing) or time.monotonic() - stored_at > _STORE_EVERY_SECONDS
-        if file and is_due and ranks.rank == 0:
-            _store(known, file, emit)
-            stored_at = time.monotonic()
+Compute = Callable[[Network, Batch], torch.Tensor]
 
 
-def _stored(file: Location | None, examples: int) -> np.ndarray:
+class ScoredSet(NamedTuple):
+    examples: Examples
+    needed: Sequence[int]
+    """The examples that will be used. The others are not scored."""
+    cache: Location | None = None
+    key: str = ""
+    """Names these examples and the starting weights in the cache."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Serves `Objective.before_training`. The network must still have its starting weights."""
+
+    train_step: TrainStep
+    sets: Sequence[ScoredSet]
+    emit: Listener
+
+    def add_column(self, name: str, compute: Compute, width: int) -> None:
+        """Gives each example its row of `compute`, which returns [examples, width], as the array `name`."""
+        ranks = self.train_step.ranks
+        for examples, needed, cache, key in self.sets:
+            file = None
+            if cache and ranks.rank == 0:
+                file = cache / f"{key}.{name}.npy"
+            shape = (len(examples), width)
+            stored = ranks.gather_objects(_stored(file, shape))[0]
+            column = np.full(shape, np.nan, np.float32) if stored is None else stored
+            examples.columns[name] = column
+            missing = np.asarray(needed)[np.isnan(column[needed, 0])].tolist()
+            self._fill(column, missing, examples, compute, file)
+
+    def _fill(
+        self, column: np.ndarray, missing: list[int], examples: Examples, compute: Compute, file: Location | None
+    ) -> None:
+        """Every rank computes a part of the missing rows, and gets them all."""
+        ranks = self.train_step.ranks
+        at_once = _EXAMPLES_AT_ONCE * ranks.size
+        stored_at = time.monotonic()
+        for start in range(0, len(missing), at_once):
+            self.emit(Phase(title="Scoring the answers with the reference model", done=start, total=len(missing)))
+            with evaluating(self.train_step.backend.network):
+                results = self.train_step.results(compute, missing[start : start + at_once], examples)
+                own = [(indices, rows.cpu().numpy()) for indices, rows in results]
+            for share in ranks.gather_objects(own):
+                for indices, rows in share:
+                    column[indices] = rows
+            is_last = start + at_once >= len(missing)
+            if file and (is_last or time.monotonic() - stored_at > _STORE_EVERY_SECONDS):
+                _store(column, file, self.emit)
+                stored_at = time.monotonic()
+
+
+def _stored(file: Location | None, shape: tuple[int, int]) -> np.ndarray | None:
+    """Reads what an earlier start has computed. Rows that it did not get to are NaN."""
+    if file is None:
+        return None
     with suppress(OSError, ValueError, EOFError):
-        if file and (known := np.load(io.BytesIO(file.read()), allow_pickle=False)).shape == (examples, 2):
-            return known
-    return np.full((examples, 2), np.nan, np.float32)
+        column = np.load(io.BytesIO(file.read()), allow_pickle=False)
+        if column.shape == shape:
+            return column
+    return None
 
 
-def _store(known: np.ndarray, file: Location, emit: Listener) -> None:
-    np.save(content := io.BytesIO(), known)
+def _store(column: np.ndarray, file: Location, emit: Listener) -> None:
+    content = io.BytesIO()
+    np.save(content, column)
     try:
         file.write(content.getvalue())
     except OSError as error:

@@ -27,9 +27,9 @@ from orchestrator.spec.plan import Plan
 from orchestrator.storage.retry import explaining_storage
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.tasks.companions import save_companions, stop_tokens
+from orchestrator.tasks.definition import objective_for
 from orchestrator.tasks.encoders import tokenizer_for
 from orchestrator.tasks.end_of_turn import require_learnable_stop
-from orchestrator.tasks.objectives import objective_for
 
 
 def _never() -> bool:

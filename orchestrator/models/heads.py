@@ -1,17 +1,18 @@
 """A classifier: its config, and which of its modules are its head."""
 
-from collections.abc import Sequence
-
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+
+from orchestrator.spec.task_kinds import Head
 
 _UNKNOWN_LABELS = ("0", "1")  # for planning without data
 
 
-def make_classifier(config: PreTrainedConfig, labels: Sequence[str] | None) -> None:
-    config.id2label = dict(enumerate(labels or _UNKNOWN_LABELS))
+def make_classifier(config: PreTrainedConfig, head: Head) -> None:
+    """Describes the head in the config, from which transformers builds it."""
+    config.id2label = dict(enumerate(head.outputs or _UNKNOWN_LABELS))
     config.label2id = {label: number for number, label in config.id2label.items()}
-    config.problem_type = "single_label_classification"
+    config.problem_type = head.problem_type
     text = config.get_text_config()
     ends = getattr(text, "eos_token_id", None)
     candidates = (getattr(text, "pad_token_id", None), *(ends if isinstance(ends, list) else [ends]), 0)

@@ -20,7 +20,6 @@ from orchestrator.models.heads import decoder_head, head_parameters, labels_in, 
 from orchestrator.models.layout import Layout
 from orchestrator.models.network import Network
 from orchestrator.models.pretrained import PretrainedWeights
-from orchestrator.models.quantization.formats import remove_quantization
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.quantize import quantize_model, quantized_by_name, quantized_share
 from orchestrator.models.seeded import random_weights
@@ -126,9 +125,9 @@ class ModelLoader:
         job, stored, new = self._job, self._stored, None
         if stored:
             head, labels = head_parameters(self.model), labels_in(load_config(job.model).to_dict())
-            if head and labels != job.task.labels:
+            if head and labels != job.task_kind.head_outputs:
                 stored.leave_out(name for name in head if "pooler" not in name)
-            if head and labels and labels != job.task.labels:
+            if head and labels and labels != job.task_kind.head_outputs:
                 emit(Notice(message=f"The head of {job.model.path} is for other labels, so a new one is trained."))
             # A classifier has no use for the head that a model was pretrained with.
             if unused := [name for name in stored.unused if not head or re.search(r"\.\d+\.", name)]:
@@ -161,18 +160,16 @@ def weightless_model(job: Job, emit: Listener = ignore) -> PreTrainedModel:
 
 
 def network_of(model: PreTrainedModel, job: Job) -> Network:
-    """With dropout, DPO's policy would differ from its reference before it has learned anything."""
-    return Network(model, has_dropout=job.task.type != "dpo")
+    return Network(model, has_dropout=job.task_kind.has_dropout)
 
 
 def _skeleton(job: Job, dtype: torch.dtype) -> PreTrainedModel:
     load_extensions(job.imports)
-    config, classifier = load_config(job.model), job.task.type == "classification"
-    if job.model.init == "random":  # the files that it describes are not read
-        remove_quantization(config)
-    if classifier:
-        make_classifier(config, job.task.labels)
-    return build_skeleton(config, dtype, job.model.trust_remote_code, classifier)
+    config = load_config(job.model)
+    head = job.task_kind.head
+    if head:
+        make_classifier(config, head)
+    return build_skeleton(config, dtype, job.model.trust_remote_code, classifier=head is not None)
 
 
 def _adapt(

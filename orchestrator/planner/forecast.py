@@ -168,12 +168,12 @@ class Forecaster:
         def hard(count: int, sizes: Sizes, packing: bool = packing) -> list[Shape]:
             plan = Plan(workers=workers, micro_batch=rows, micro_batch_tokens=tokens, packing=packing)
             batches = hard_micro_batches(count, sizes, plan)
-            return [shape_of(indices, sizes, self._job.task.is_custom, packing) for indices in batches]
+            return [shape_of(indices, sizes, self._job.task_kind.traces_real_examples, packing) for indices in batches]
 
         scored = [shape for sizes in self._eval_sizes for shape in hard(len(sizes), sizes)]
         generated = []
         count = self._job.output.eval_generate
-        if count and self._eval_sizes and not self._job.task.has_labels:
+        if count and self._eval_sizes and self._job.task_kind.writes_text:
             first = self._eval_sizes[0]
             asked = Sizes(first.length[:count], first.target_length[:count], first.weight[:count], first.sequences)
             new = max_new_tokens_for(int(asked.weight.max()))

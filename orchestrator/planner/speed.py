@@ -51,7 +51,7 @@ class StepTiming:
     """Estimates the time of a step under any plan for one job on some hardware."""
 
     def __init__(self, job: Job, hardware: Hardware, workers: int, sizes: Sizes, forecaster: Forecaster) -> None:
-        self._is_custom = job.task.is_custom
+        self._traces_real_examples = job.task_kind.traces_real_examples
         self._train = job.train
         self._sizes = sizes
         self._workers = workers
@@ -142,7 +142,7 @@ class StepTiming:
         """
         typical = [int(np.argsort(self._sizes.length + self._sizes.target_length)[len(self._sizes) // 2])]
         typical *= math.ceil(_FEWEST_TRACED_TOKENS / padded_tokens(typical, self._sizes))
-        shape = shape_of(typical, self._sizes, self._is_custom)
+        shape = shape_of(typical, self._sizes, self._traces_real_examples)
         tier = self._forecaster.kernel_tiers[0]
         passes = []
         for times in (1, 2):

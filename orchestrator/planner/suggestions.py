@@ -167,7 +167,7 @@ class _Advisor:
         return replace(self._problem, resolved=ResolvedJob(self._job.replace(self._keys_for(length)), None, cut))
 
     def _what_a_cut_loses(self, length: int) -> str:
-        if self._job.task.type == "text":
+        if self._job.task_kind.joins_documents:
             return f"train on blocks of {length:,} tokens, which loses no text but the context beyond a block"
         drops = self._job.data.overlong == "drop"
         change = f"{'drop examples over' if drops else 'cut examples at'} {length:,} tokens"

@@ -28,7 +28,7 @@ from orchestrator.planner.tracing.tracer import Tracer
 from orchestrator.spec.errors import first_words
 from orchestrator.spec.job import Job
 from orchestrator.tasks.balancing import training_batch, training_loss_sum
-from orchestrator.tasks.objectives import objective_for
+from orchestrator.tasks.definition import objective_for
 
 _MOST_REMEMBERED = 8
 

@@ -78,8 +78,8 @@ def refuse_other_job(job: Job, folder: RunFolder, identity: Identity | None = No
 
 def refuse_other_model(job: Job, origin: RunFolder) -> None:
     earlier = origin.job()
-    tasks = {job.task.type, earlier.task.type}
-    if len(tasks) > 1 and tasks & {"classification", "dpo"}:  # one has another head, the other another reference
+    kinds = (job.task_kind, earlier.task.base_kind)  # the earlier run's own code is not run here
+    if job.task.type != earlier.task.type and any(kind.head or kind.needs_reference for kind in kinds):
         key = "adapter.path" if earlier.adapter else "model.path"
         raise JobError(
             f"--from goes on with the same task, and {origin.location} trained {earlier.task.type}. "

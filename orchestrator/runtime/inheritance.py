@@ -24,7 +24,7 @@ def with_inherited(job: Job, origin: Origin | None = None) -> Job:
     if origin:
         earlier = resumed or RunFolder(origin.run).job()  # once it has trained, it no longer needs the other run
         keys |= {key: _value(earlier, key) for key in _FROM_ORIGIN if _value(earlier, key)}
-    if job.task.is_custom or "chat_template" not in job.task.data_keys:
+    if not job.task.base_kind.renders_chats:
         keys = {key: value for key, value in keys.items() if not key.startswith("data.")}
     if resumed:  # a run that began without a key goes on without it
         keys = {key: value for key, value in keys.items() if _value(resumed, key) is not None}

@@ -139,7 +139,7 @@ class Supervisor:
             evaluate_first=self._summary.eval_before is None and self._summary.steps == first_step,
             earlier_costs=self._recorder.costs(),
             earlier_best=self._best_checkpoint(),
-            reference_key=reference_key(job) if job.task.type == "dpo" else None,
+            reference_key=reference_key(job) if job.task_kind.needs_reference else None,
             profile=self._request.profile,
         )
 

@@ -7,7 +7,8 @@ from pydantic import Field, JsonValue, PositiveInt, TypeAdapter, WrapValidator, 
 
 from orchestrator.spec.paths import anchor
 from orchestrator.spec.sources import LayoutKeys, Name, SourceSpec, anchor_sources, is_source_list
-from orchestrator.spec.task import DATA_KEYS, TaskSpec
+from orchestrator.spec.task import TaskSpec
+from orchestrator.spec.task_kinds import TASK_KINDS
 
 NAMED_CHAT_TEMPLATES = ("model", "chatml", "plain")
 
@@ -83,7 +84,7 @@ class DataSpec(LayoutKeys):
 
     def keys_foreign_to(self, task: TaskSpec) -> list[str]:
         """The keys that are set, here or in a source, although they belong to another task."""
-        foreign = set().union(*DATA_KEYS.values()) - task.data_keys
+        foreign = {key for kind in TASK_KINDS.values() for key in kind.data_keys} - task.data_keys
         sections = [self, *self.train_sources, *self.eval_sources]
         return sorted(key for key in foreign if any(getattr(section, key, None) is not None for section in sections))
 

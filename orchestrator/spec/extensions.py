@@ -4,9 +4,9 @@ import importlib.util
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
@@ -14,15 +14,18 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import PlainSerializer, PlainValidator
 
-from orchestrator.spec.errors import JobError
-from orchestrator.spec.scores import BUILT_IN_SCORES
-from orchestrator.spec.task import DATA_KEYS
+from orchestrator.spec.errors import JobError, did_you_mean
+from orchestrator.spec.task_kinds import CUSTOM_KIND, TASK_KINDS, Direction, Head, TaskKind
 
 _MOST_BYTES = 2**20
 _MODEL_KINDS = {
     "ForCausalLM": "AutoModelForCausalLM",
     "ForConditionalGeneration": "AutoModelForSeq2SeqLM",
     "ForSequenceClassification": "AutoModelForSequenceClassification",
+}
+# What an evaluation holds besides the scores of its task and the user's metrics.
+_EVALUATION_KEYS = {
+    *("loss", "exact_match", "step", "moment", "sets", "samples", "classes", "confusion", "set_scores", "overlap"),
 }
 
 Registered = TypeVar("Registered", bound=Callable[..., Any])
@@ -32,7 +35,8 @@ class Code:
     """A Python file. Its text travels with it, so that workers need not see the file."""
 
     def __init__(self, path: str, text: str | None = None) -> None:
-        self.path, self.name = path, Path(path).name
+        self.path = path
+        self.name = Path(path).name
         if text is not None:
             self.text = text
 
@@ -79,9 +83,15 @@ class Metric(NamedTuple):
     higher_is_better: bool
 
 
+class RegisteredTask(NamedTuple):
+    kind: TaskKind
+    create: Callable[..., Any]
+    """The user's subclass of `Task`."""
+
+
 @dataclass
 class Extensions:
-    tasks: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    tasks: dict[str, RegisteredTask] = field(default_factory=dict)
     metrics: dict[str, Metric] = field(default_factory=dict)
 
 
@@ -89,15 +99,47 @@ class Extensions:
 _loading: ContextVar[Extensions] = ContextVar("loading")
 
 
-def register_task(name: str) -> Callable[[Registered], Registered]:
-    """Makes a subclass of `Task` the task of jobs that say `task: name`."""
+def register_task(
+    name: str,
+    *,
+    head: Sequence[str] | None = None,
+    scores: Mapping[str, Direction] | None = None,
+    packing: bool = False,
+) -> Callable[[Registered], Registered]:
+    """Makes a subclass of `Task` the task of jobs that say `task: name`.
+
+    Args:
+        head: The names of the outputs of a new head, which gives those numbers for each whole example.
+        scores: The names of the numbers that the task's `scores` gives, each with `"higher"` or `"lower"` for which
+            values are better.
+        packing: Whether the task takes batches without padding, which lets a plan pack them.
+    """
+    _require_free(name, TASK_KINDS, "task")
+    kind = replace(CUSTOM_KIND, name=name, scores=_checked_scores(scores or {}), supports_packing=packing)
+    if head is not None:
+        kind = replace(kind, head=_checked_head(head), output="numbers")
 
     def register(task: Registered) -> Registered:
-        _loading.get(Extensions()).tasks[name] = task
+        _loading.get(Extensions()).tasks[name] = RegisteredTask(kind, task)
         return task
 
-    _require_free(name, DATA_KEYS, "task")
     return register
+
+
+def _checked_scores(scores: Mapping[str, Direction]) -> dict[str, Direction]:
+    if not isinstance(scores, Mapping) or not all(direction in ("higher", "lower") for direction in scores.values()):
+        raise ValueError('say of each score which values are better, as in scores={"error": "lower", "f1": "higher"}')
+    for name in scores:
+        if not (isinstance(name, str) and name.isidentifier()) or name in _EVALUATION_KEYS:
+            raise ValueError(f"give the score {name!r} a new name, of letters and underscores")
+    return dict(scores)
+
+
+def _checked_head(outputs: Sequence[str]) -> Head:
+    are_names = isinstance(outputs, list | tuple) and all(isinstance(name, str) for name in outputs)
+    if not (are_names and 0 < len(set(outputs)) == len(outputs)):
+        raise ValueError('give each output of the head a name of its own, as in head=["stars"]')
+    return Head("regression", tuple(outputs))  # under that name, transformers hands the outputs on as they are
 
 
 def register_metric(name: str, *, higher_is_better: bool = True) -> Callable[[Registered], Registered]:
@@ -107,7 +149,8 @@ def register_metric(name: str, *, higher_is_better: bool = True) -> Callable[[Re
         _loading.get(Extensions()).metrics[name] = Metric(function, higher_is_better)
         return function
 
-    _require_free(name, {*BUILT_IN_SCORES, "step", "sets", "samples", "classes", "confusion", "set_scores"}, "metric")
+    built_in_scores = {score for kind in TASK_KINDS.values() for score in kind.scores}
+    _require_free(name, _EVALUATION_KEYS | built_in_scores, "metric")
     return register
 
 
@@ -124,7 +167,7 @@ def register_model(model: Registered) -> Registered:
     return model
 
 
-def _require_free(name: Any, taken: Any, kind: str) -> None:
+def _require_free(name: Any, taken: Collection[str], kind: str) -> None:
     if not (isinstance(name, str) and name.isidentifier()) or name in taken:
         raise ValueError(f'give the {kind} a new name, of letters and underscores: @register_{kind}("my_{kind}")')
 
@@ -132,6 +175,13 @@ def _require_free(name: Any, taken: Any, kind: str) -> None:
 def load_extensions(imports: Sequence[Code]) -> Extensions:
     """Runs the files, once in each process."""
     return _loaded(tuple((code.path, code.text) for code in imports))
+
+
+def registered_task(name: str, imports: Sequence[Code]) -> RegisteredTask:
+    tasks = load_extensions(imports).tasks
+    if name not in tasks:
+        raise JobError(f"task: no file of imports registers '{name}'. {did_you_mean(name, [*TASK_KINDS, *tasks])}")
+    return tasks[name]
 
 
 @cache
@@ -147,7 +197,7 @@ def _loaded(files: tuple[tuple[str, str], ...]) -> Extensions:
 
 
 def _execute(path: str, text: str) -> None:
-    """Later files can import it by its name, unless that is an installed module's."""
+    """Runs one file as a module. Later files can import it by its name, unless that is an installed module's."""
     name = Path(path).stem
     module = ModuleType(f"{name}_of_the_job" if _is_installed(name, path) else name)
     vars(module).update(__file__=path, __of_a_job__=True)
@@ -167,10 +217,10 @@ def _is_installed(name: str, path: str) -> bool:
 
 
 def describe_fault(error: BaseException, files: Sequence[Code | str]) -> str:
-    """An error in the user's code, with its place there."""
+    """Describes an error in the user's code, with its place there."""
     paths = list(map(str, files))
-    places = [(it.filename, it.lineno) for it in traceback.extract_tb(error.__traceback__) if it.filename in paths]
     if isinstance(error, SyntaxError) and error.filename in paths:
         return f"{error.filename}, line {error.lineno}: {error.msg}."
-    place = "{}, line {}".format(*places[-1]) if places else ", ".join(paths)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in paths]
+    place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else ", ".join(paths)
     return f"{place}: {type(error).__name__}: {str(error).rstrip('.')}."

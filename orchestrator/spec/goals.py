@@ -3,18 +3,26 @@
 from orchestrator.spec.errors import JobError, did_you_mean
 from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.job import Job
-from orchestrator.spec.scores import BUILT_IN_SCORES, SCORES_OF_TASK, Goal
+from orchestrator.spec.scores import Goal
 
 
 def goal_of(job: Job, score: str | None = None, key: str = "output.best_by") -> Goal:
-    """By default, the one that the job names."""
-    score, metrics = score or job.output.best_by, load_extensions(job.imports).metrics
-    on_answers = {name: metric.higher_is_better for name, metric in metrics.items()}
-    if not job.task.has_labels:
-        on_answers["exact_match"] = BUILT_IN_SCORES["exact_match"]
-        if score in on_answers and not job.output.eval_generate:
+    """Returns the goal of a score, by default of the one that the job names. `key` is where the user named it."""
+    score = score or job.output.best_by
+    kind = job.task_kind
+    metrics = load_extensions(job.imports).metrics
+    if shared := sorted(metrics.keys() & kind.scores.keys()):
+        raise JobError(f"imports: '{shared[0]}' is both a metric and a score of the {kind.name} task. Rename one.")
+
+    higher_is_better = {"loss": False}
+    higher_is_better |= {name: direction == "higher" for name, direction in kind.scores.items()}
+    of_answers = {name: metric.higher_is_better for name, metric in metrics.items()}
+    if kind.writes_text:
+        of_answers["exact_match"] = True
+        if score in of_answers and not job.output.eval_generate:
             raise JobError(f"{key}: {score} scores the model's answers. Say how many with output.eval_generate.")
-    known = {name: BUILT_IN_SCORES[name] for name in ("loss", *SCORES_OF_TASK.get(job.task.type, ()))} | on_answers
-    if score not in known:
-        raise JobError(f"{key}: the {job.task.type} task has no metric '{score}'. {did_you_mean(score, known)}")
-    return Goal(score, known[score])
+    if kind.output != "numbers":
+        higher_is_better |= of_answers
+    if score not in higher_is_better:
+        raise JobError(f"{key}: the {kind.name} task has no metric '{score}'. {did_you_mean(score, higher_is_better)}")
+    return Goal(score, higher_is_better[score])

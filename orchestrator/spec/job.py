@@ -18,14 +18,15 @@ from orchestrator.spec import overrides as dotted
 from orchestrator.spec.credentials import refuse_credentials
 from orchestrator.spec.data import DataSpec, anchor_data
 from orchestrator.spec.errors import JobError, did_you_mean
-from orchestrator.spec.extensions import ImportedFile
+from orchestrator.spec.extensions import ImportedFile, registered_task
 from orchestrator.spec.messages import explain
 from orchestrator.spec.model import AdapterSpec, ModelSpec
 from orchestrator.spec.paths import anchor, anchor_unless_hub_id
 from orchestrator.spec.plan import FixedSettings
 from orchestrator.spec.resources import Resources
 from orchestrator.spec.section import Section, typed
-from orchestrator.spec.task import DATA_KEYS, TaskSpec
+from orchestrator.spec.task import TaskSpec
+from orchestrator.spec.task_kinds import TASK_KINDS, TaskKind
 from orchestrator.spec.trackers import FOLDER_KEYS, TrackerSpec
 from orchestrator.spec.train import TrainSpec
 from orchestrator.spec.units import parse_seconds
@@ -100,8 +101,8 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _task_may_exist(self) -> Self:
-        if self.task.is_custom and not self.imports:
-            raise ValueError(f"task: there is no '{self.task.type}'. {did_you_mean(self.task.type, DATA_KEYS)}")
+        if self.task.type not in TASK_KINDS and not self.imports:
+            raise ValueError(f"task: there is no '{self.task.type}'. {did_you_mean(self.task.type, TASK_KINDS)}")
         return self
 
     @model_validator(mode="after")
@@ -113,8 +114,10 @@ class Job(Section):
     @model_validator(mode="after")
     def _dropout_has_an_effect(self) -> Self:
         rates = [key for key, value in self.model.config.items() if "drop" in key and value]
-        if rates and self.task.type == "dpo":
-            raise ValueError(f"model.config.{rates[0]}: dpo trains without the model's dropout; use adapter.dropout")
+        if rates and not self.task.base_kind.has_dropout:
+            raise ValueError(
+                f"model.config.{rates[0]}: {self.task.type} trains without the model's dropout; use adapter.dropout"
+            )
         return self
 
     @model_validator(mode="after")
@@ -128,6 +131,13 @@ class Job(Section):
         if self.model.skip_experts and self.adapter is None:
             raise ValueError("model.skip_experts needs an adapter, as all weights train without one; remove the key")
         return self
+
+    @property
+    def task_kind(self) -> TaskKind:
+        """The task's entry in the table of task kinds. For a task of the user's, this runs the files of `imports`."""
+        if self.task.type in TASK_KINDS:
+            return self.task.base_kind
+        return registered_task(self.task.type, self.imports).kind
 
     @classmethod
     def load(cls, path: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> "Job":
@@ -160,7 +170,7 @@ class Job(Section):
         else:
             usual_rate = 3e-4 if self.model.init == "random" else 2e-5
         train = {
-            "learning_rate": self.train.learning_rate or usual_rate / (20 if self.task.type == "dpo" else 1),
+            "learning_rate": self.train.learning_rate or usual_rate / self.task.base_kind.learning_rate_divisor,
             "epochs": None if self.train.steps else self.train.epochs or 1.0,
         }
         adapter, task = self.adapter and self.adapter.with_defaults(), self.task.with_defaults()

@@ -1,16 +1,8 @@
-"""The numbers that an evaluation gives, and which of several evaluations is the best."""
+"""Which of several evaluations is the best."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-BUILT_IN_SCORES = {"loss": False, "accuracy": True, "macro_f1": True, "reward_margin": True, "exact_match": True}
-"""Each with whether higher is better."""
-SCORES_OF_TASK = {
-    "classification": ("accuracy", "macro_f1"),
-    "multiple_choice": ("accuracy",),
-    "dpo": ("accuracy", "reward_margin"),
-}
 
 
 class Goal(NamedTuple):

@@ -18,7 +18,7 @@ from pydantic import (
 
 from orchestrator.spec.paths import anchor, anchor_unless_hub_id
 from orchestrator.spec.section import Section
-from orchestrator.spec.task import label_text
+from orchestrator.spec.task_kinds import label_text
 
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "text"]
 Name = Annotated[str, Field(min_length=1)]

@@ -1,86 +1,90 @@
-"""The `task` section of a job."""
+"""The `task` section of a job. Beside `type`, it has the keys that the entries of the table of task kinds declare."""
 
-from typing import Annotated, Any, Self
+import operator
+from functools import reduce
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, create_model, model_validator
 
 from orchestrator.spec.section import Section
+from orchestrator.spec.task_kinds import CUSTOM_KIND, TASK_KINDS, TaskKeys, TaskKind
 
-MOST_LABELS = 5000
-
-_CHAT_KEYS = {"chat_template", "chat_template_kwargs"}
-DATA_KEYS = {
-    "text": {"text"},
-    "sft": {"prompt", "completion", "messages", "tools", "overlong", *_CHAT_KEYS},
-    "classification": {"text", "label", "label_map", "overlong"},
-    "multiple_choice": {"prompt", "choices", "label", "label_map", "overlong", *_CHAT_KEYS},
-    "dpo": {"prompt", "chosen", "rejected", "messages", "tools", "overlong", *_CHAT_KEYS},
-}
-"""The built-in tasks, each with the keys of `data` that it reads besides those that all do."""
-_CUSTOM_DATA_KEYS = {"text", "prompt", "completion", "overlong", *_CHAT_KEYS}
-
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "classification": {"labels": None},
-    "multiple_choice": {"lm_weight": 1.0, "unlikelihood_weight": 1.0, "choice_weight": 1.0},
-    "dpo": {"beta": 0.1},
-}
+Keys = TypeVar("Keys", bound=TaskKeys)
 
 
-def label_text(value: Any) -> Any:
-    """One spelling for a label that is a number or a truth value. Other types stay as they are."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-        return str(int(value))
-    return value
+def _describe(kind: TaskKind, key: str) -> str:
+    """Words one task's meaning of a key for the reference, with its default."""
+    declared = kind.keys.model_fields[key]
+    owner = kind.name if kind is CUSTOM_KIND else f"`{kind.name}`"
+    meaning = declared.description or ""
+    text = f"{owner}: {meaning[:1].lower()}{meaning[1:]}"
+    if declared.is_required() or declared.default is None:
+        return text
+    default = f"{declared.default:g}" if isinstance(declared.default, float) else declared.default
+    return f"{text} Default: {default}."
 
 
-class TaskSpec(Section):
-    type: Annotated[str, Field(min_length=1)]
-    """`text`, `sft`, `classification`, `multiple_choice`, `dpo`, or a task that a file of `imports` registers."""
-    labels: (
-        Annotated[
-            list[Annotated[str, BeforeValidator(label_text, json_schema_input_type=str | int | bool)]],
-            Field(min_length=2, max_length=MOST_LABELS),
-        ]
-        | None
-    ) = None
-    """`classification`: the labels, in the order of the head's outputs. Default: those of the training data."""
-    lm_weight: NonNegativeFloat | None = None
-    """`multiple_choice`: weight of the cross-entropy on the right choice's tokens. Default: 1."""
-    unlikelihood_weight: NonNegativeFloat | None = None
-    """`multiple_choice`: weight of the loss that makes the wrong choices' tokens unlikely. Default: 1."""
-    choice_weight: NonNegativeFloat | None = None
-    """`multiple_choice`: weight of the cross-entropy over the choices' length-normalised likelihoods. Default: 1."""
-    beta: PositiveFloat | None = None
-    """`dpo`: how firmly the model is held to the one it started as. Default: 0.1."""
-    options: dict[str, Any] | None = None
-    """A task of your own: the keyword arguments of its class."""
+def _fields_of_all_tasks() -> dict[str, Any]:
+    """Gives every task's keys as optional fields, so that the schema, the reference and overrides know them all."""
+    owners: dict[str, list[TaskKind]] = {}
+    for kind in (*TASK_KINDS.values(), CUSTOM_KIND):
+        for key in kind.keys.model_fields:
+            owners.setdefault(key, []).append(kind)
+    fields = {}
+    for key, kinds in owners.items():
+        annotations = [kind.keys.model_fields[key].rebuild_annotation() for kind in kinds]
+        description = " ".join(_describe(kind, key) for kind in kinds)
+        fields[key] = (reduce(operator.or_, annotations) | None, Field(None, description=description))
+    return fields
 
-    @property
-    def is_custom(self) -> bool:
-        return self.type not in DATA_KEYS
 
-    @property
-    def has_labels(self) -> bool:
-        """Whether it answers with one of a few labels or choices, and writes no text."""
-        return self.type in ("classification", "multiple_choice")
+class _TypeKey(Section):
+    type: Annotated[str, Field(min_length=1)] = Field(
+        description=f"{', '.join(f'`{name}`' for name in TASK_KINDS)}, or a task that a file of `imports` registers."
+    )
 
-    @property
-    def data_keys(self) -> set[str]:
-        return DATA_KEYS.get(self.type, _CUSTOM_DATA_KEYS)
+
+if TYPE_CHECKING:
+
+    class _AllKeys(_TypeKey):
+        labels: list[str] | None = None
+
+else:
+    _AllKeys = create_model("_AllKeys", __base__=_TypeKey, **_fields_of_all_tasks())
+
+
+class TaskSpec(_AllKeys):
+    @model_validator(mode="before")
+    @classmethod
+    def _own_keys_are_valid(cls, value: Any) -> Any:
+        """Holds the keys to the rules of this task, which may be stricter than another's for a key of the same name."""
+        if isinstance(value, dict) and isinstance(value.get("type"), str):
+            keys = TASK_KINDS.get(value["type"], CUSTOM_KIND).keys
+            keys.model_validate({key: value[key] for key in keys.model_fields if value.get(key) is not None})
+        return value
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:
-        own = {"options"} if self.is_custom else _DEFAULTS.get(self.type, {}).keys()
-        if foreign := [key for key, value in self if value is not None and key != "type" and key not in own]:
+        own = {"type", *self.base_kind.keys.model_fields}
+        foreign = [key for key, value in self if value is not None and key not in own]
+        if foreign:
             raise ValueError(f"{foreign[0]} does not apply to the {self.type} task; remove it")
-        if (self.lm_weight, self.unlikelihood_weight, self.choice_weight) == (0, 0, 0):
-            raise ValueError("all three weights are 0, so nothing would be learned; raise one")
-        if self.labels and len(set(self.labels)) < len(self.labels):
-            raise ValueError("labels names one label twice; remove one")
         return self
 
+    @property
+    def base_kind(self) -> TaskKind:
+        """The entry as far as it is known without running the user's code. `Job.task_kind` is the whole of it."""
+        kind = TASK_KINDS.get(self.type, CUSTOM_KIND)
+        return self.read(kind.keys).adjust(kind)
+
+    @property
+    def data_keys(self) -> frozenset[str]:
+        return self.base_kind.data_keys
+
+    def read(self, keys: type[Keys]) -> Keys:
+        """Returns the task's own keys, with their defaults filled in."""
+        given = {key: getattr(self, key) for key in keys.model_fields}
+        return keys.model_construct(**{key: value for key, value in given.items() if value is not None})
+
     def with_defaults(self) -> "TaskSpec":
-        defaults = _DEFAULTS.get(self.type, {})
-        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
+        return self.model_copy(update=dict(self.read(self.base_kind.keys)))

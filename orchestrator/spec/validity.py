@@ -68,10 +68,10 @@ def why_invalid(job: Job, plan: Plan | FixedSettings, facts: Facts = Facts()) ->
         return "plan.kernels: there are no fused kernels for this model, only for Mamba. Remove the key."
     if plan.packing and "fused" in (plan.kernels, job.plan.kernels):
         return "plan.packing: the scan of mamba-ssm cannot keep packed examples apart. Remove this key or plan.kernels."
-    if plan.packing and (
-        obstacle := "your own task gets padded rows" if job.task.is_custom else facts.why_not_packable
-    ):
-        return f"plan.packing: {obstacle}. Remove the key."
+    if plan.packing and not job.task_kind.supports_packing:
+        return f"plan.packing: the {job.task.type} task gets padded rows. Remove the key."
+    if plan.packing and facts.why_not_packable:
+        return f"plan.packing: {facts.why_not_packable}. Remove the key."
     if plan.compile and (plan.zero == 3 or not facts.marks_layers):
         obstacle = "ZeRO-3 gathers weights inside each layer" if plan.zero == 3 else "this model marks no layers"
         return f"plan.compile: {obstacle}, so none can be compiled. Remove the key."

@@ -1,8 +1,8 @@
-"""What the engine and the planner need from a task."""
+"""What the engine and the planner need from a task: its objective, and helpers that build batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,37 +14,58 @@ from orchestrator.models.network import Network
 Batch = dict[str, torch.Tensor]
 
 LENGTHS = "packed lengths"
-"""In a packed batch, the tensor that stays on the CPU."""
+"""The key, in a packed batch, of each sequence's length. That tensor stays on the CPU."""
+
+
+class ReferenceModel(Protocol):
+    """The weights that training starts from, with the examples that the run will see."""
+
+    def add_column(self, name: str, compute: Callable[[Network, Batch], torch.Tensor], width: int) -> None:
+        """Gives each example its row of `compute`, which returns [examples, width], as the array `name`.
+
+        The rows are computed once, on all workers together, and are kept in the cache for later starts.
+        """
 
 
 class Objective(ABC):
+    def before_training(self, reference: ReferenceModel) -> None:
+        """Runs on every rank before the first step, and before a checkpoint is restored.
+
+        A task that uses `reference` sets `needs_reference` in its entry, so that `eval` loads those weights too.
+        """
+        return
+
     def weight(self, sizes: Sizes, indices: Sequence[int]) -> int:
-        """What the loss sum of these examples is divided by."""
+        """Returns what the loss sum of these examples is divided by."""
         return int(sizes.weight[indices].sum())
 
     @abstractmethod
     def collate(self, examples: Sequence[Example]) -> Batch:
-        """Tensors on the CPU."""
+        """Returns a micro-batch, as tensors on the CPU."""
 
     @abstractmethod
     def loss_sum(self, network: Network, batch: Batch) -> torch.Tensor:
-        """The sum, never the mean: the loop divides by the weight of the step's whole batch."""
+        """Returns the sum, and never the mean, as the loop divides by the weight of the global batch."""
 
     def assess(self, network: Network, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The loss sum, and a few numbers on each example: its outcome."""
+        """Returns the loss sum and, if the task has scores, an outcome for each example: [examples, numbers]."""
         return self.loss_sum(network, batch), None
 
     def scores(self, outcomes: np.ndarray) -> dict[str, Any]:
-        """From a row of `assess` for each example."""
+        """Returns the scores of an evaluation from all its outcomes, [examples, numbers]."""
         return {}
 
     def prompt_and_answer(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that the model is given, and those that it should write."""
+        """Returns the tokens that the model is given, and those that it should write. For tasks that write text."""
+        raise NotImplementedError
+
+    def predict(self, network: Network, batch: Batch) -> torch.Tensor:
+        """Returns what `predict` reports, as [examples, outputs]. For tasks that write no text."""
         raise NotImplementedError
 
 
 class PerExample(Objective):
-    """Every example counts the same, and has an outcome."""
+    """An objective in which every example counts the same, and has an outcome."""
 
     def weight(self, sizes: Sizes, indices: Sequence[int]) -> int:
         return len(indices)
@@ -57,18 +78,21 @@ class PerExample(Objective):
 
 
 class Labelling(PerExample):
-    """It picks one of a few labels or choices. An outcome is the number of the right one and of the one picked."""
+    """An objective that picks one of a few labels or choices. An outcome is (right index, predicted index)."""
 
     @abstractmethod
     def logits(self, network: Network, batch: Batch) -> torch.Tensor:
-        """A row for each example, in fp32."""
+        """Returns [examples, labels], in fp32."""
 
     @abstractmethod
     def wording(self, example: Example) -> tuple[np.ndarray, Sequence[str | np.ndarray]]:
-        """The tokens that are given, and each label as text or tokens."""
+        """Returns the tokens that the model is given, and each label as text or as tokens."""
 
     def scores(self, outcomes: np.ndarray) -> dict[str, Any]:
         return {"accuracy": float(np.mean(outcomes[:, 0] == outcomes[:, 1]))}
+
+    def predict(self, network: Network, batch: Batch) -> torch.Tensor:
+        return self.logits(network, batch).softmax(dim=1)
 
 
 def labels_of(examples: Sequence[Example]) -> torch.Tensor:
@@ -76,11 +100,18 @@ def labels_of(examples: Sequence[Example]) -> torch.Tensor:
 
 
 def padded(rows: Sequence[np.ndarray], side: str = "right", filling: int = 0) -> torch.Tensor:
-    """Which token pads is mostly of no account, as masks come from lengths."""
-    return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, filling, side)
+    """Returns [rows, longest]. Which token pads is mostly of no account, as masks come from lengths."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=filling, padding_side=side)
+
+
+def padded_inputs(rows: Sequence[np.ndarray], side: str = "right", filling: int = 0) -> Batch:
+    masks = [np.ones_like(row) for row in rows]
+    return {"input_ids": padded(rows, side, filling), "attention_mask": padded(masks, side)}
 
 
 def end_to_end(rows: Sequence[np.ndarray]) -> torch.Tensor:
+    """Returns [1, tokens of all rows]."""
     return torch.tensor(np.concatenate(rows), dtype=torch.long)[None]
 
 
@@ -88,6 +119,6 @@ def packed(rows: Sequence[np.ndarray]) -> Batch:
     return {"input_ids": end_to_end(rows), LENGTHS: torch.tensor([len(row) for row in rows])}
 
 
-def padded_inputs(rows: Sequence[np.ndarray], side: str = "right", filling: int = 0) -> Batch:
-    masks = [np.ones_like(row) for row in rows]
-    return {"input_ids": padded(rows, side, filling), "attention_mask": padded(masks, side)}
+def true_positions(mask: torch.Tensor) -> torch.Tensor:
+    """Returns the indices at which the flattened mask is true. They are found on the CPU, so that no GPU waits."""
+    return mask.flatten().nonzero().flatten()

@@ -21,11 +21,13 @@ from orchestrator.tasks.encoders.tokens import end_tokens, special_tokens_around
 
 
 def stop_tokens(job: Job, tokenizer: PreTrainedTokenizerBase, form: PromptForm) -> list[int]:
-    """The tokens at which generation stops: the model's own end tokens, and those that trained answers end in."""
+    """Returns the tokens at which generation stops: the model's own, and those that trained answers end in."""
     own = end_tokens(job.model, load_config(job.model))
     of_template = ChatFormat(tokenizer, own).stop_ids if form == "chat" else []
     inherited = _settings_of_adapter(job).get("eos_token_id")
-    tokens = (*own, tokenizer.eos_token_id, *of_template, *(inherited if isinstance(inherited, list) else [inherited]))
+    if not isinstance(inherited, list):
+        inherited = [inherited]
+    tokens = (*own, tokenizer.eos_token_id, *of_template, *inherited)
     return list(dict.fromkeys(token for token in tokens if token is not None))
 
 

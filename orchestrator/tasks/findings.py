@@ -3,17 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from orchestrator.data.cache import Entry
-from orchestrator.data.examples import ORIGINS, SEQUENCES
+from orchestrator.data.examples import ORIGINS
 from orchestrator.data.notices import DROPPED_KINDS
 from orchestrator.data.tally import Tally
-from orchestrator.spec.findings import Bar, EvalFindings, Findings, Segment, ShownExample, SourceFindings
+from orchestrator.spec.findings import Bar, EvalFindings, Findings, ShownExample, SourceFindings
 from orchestrator.spec.job import Job
+from orchestrator.tasks.definition import definition_of
 from orchestrator.tasks.prepare import EncodedSource, Prepared
 
 _MOST_BARS = 12
@@ -45,7 +46,7 @@ def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
             name: EvalFindings(**_counts(entry, entry.tally), also_in_training=prepared.overlaps[name].rows)
             for name, entry in prepared.evals.items()
         },
-        shown_examples=[shown for part in parts for shown in islice(_shown_examples(prepared, part), examples)],
+        shown_examples=[shown for part in parts for shown in islice(_shown_examples(job, prepared, part), examples)],
         notices=prepared.notices,
     )
 
@@ -69,7 +70,8 @@ def _histogram(lengths: Counter[int], max_length: int) -> list[Bar]:
     return [Bar(shortest=edges[i] + 1, longest=edges[i + 1], examples=int(n)) for i, n in enumerate(counts)]
 
 
-def _shown_examples(prepared: Prepared, part: EncodedSource) -> Iterator[ShownExample]:
+def _shown_examples(job: Job, prepared: Prepared, part: EncodedSource) -> Iterator[ShownExample]:
+    definition = definition_of(job.task_kind)
     place = ""
     for batch in prepared.cache.batches(part.entry):
         for index in range(len(batch)):
@@ -77,41 +79,5 @@ def _shown_examples(prepared: Prepared, part: EncodedSource) -> Iterator[ShownEx
             begun = example[ORIGINS]
             here = part.source.describe((begun[0]["file"], begun[0]["number"])) if begun else None
             place = here or place
-            yield ShownExample(place=here or f"{place}, continued", segments=_shown(prepared, part, example))
-
-
-def _shown(prepared: Prepared, part: EncodedSource, example: dict[str, Any]) -> list[Segment]:
-    tokenizer, task = prepared.tokenizer, part.source.layouts.task
-    if task in ("text", "sft"):
-        return _segments(tokenizer, example)
-    if SEQUENCES not in example:
-        text = tokenizer.decode(example["input_ids"])
-        if not prepared.labels:
-            return [Segment(text=text, trained=False)]
-        return [Segment(text=f"{text} ", trained=False), Segment(text=prepared.labels[example["label"]], trained=True)]
-    segments, end = [], 0
-    for number, length in enumerate(example[SEQUENCES]):
-        arrays = ("target_ids",) if "target_ids" in example else ("input_ids", "trained")
-        single = example | {name: example[name][end : end + length] for name in arrays} | {"length": length}
-        *prompt, answer = _segments(tokenizer, single)
-        words = ("rejected", "chosen") if task == "dpo" else ("wrong", "right")
-        if number == 0:
-            segments += prompt
-        segments += [Segment(text=f"\n{words[number == example['label']]}: ", trained=False), answer]
-        end += length
-    return segments
-
-
-def _segments(tokenizer: Any, example: dict[str, Any]) -> list[Segment]:
-    if "target_ids" in example:
-        sides = ((example["input_ids"], False), (example["target_ids"], True))
-        return [Segment(text=tokenizer.decode(ids), trained=trained) for ids, trained in sides]
-    # Decoded from the start each time: alone, a token can lose its space or be half a character.
-    segments, end, done = [], 0, 0
-    for trained, run in groupby(example["trained"]):
-        end += len(list(run))
-        text = tokenizer.decode(example["input_ids"][:end], clean_up_tokenization_spaces=False)
-        text = text if end == example["length"] else text.rstrip("\ufffd")
-        segments.append(Segment(text=text[done:], trained=trained))
-        done = len(text)
-    return segments
+            segments = definition.segments(job, prepared.tokenizer, example)
+            yield ShownExample(place=here or f"{place}, continued", segments=segments)

@@ -1,4 +1,4 @@
-"""Cross-entropy on the trained tokens: the objective of `sft` and `text`."""
+"""Cross-entropy on the trained tokens: the objective of language modelling, with or without a loss mask."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,15 +10,19 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from orchestrator.data.examples import Example
 from orchestrator.models.network import Network
-from orchestrator.tasks.base import LENGTHS, Batch, Objective, end_to_end, packed, padded, padded_inputs
+from orchestrator.tasks.base import LENGTHS, Batch, Objective, end_to_end, packed, padded, padded_inputs, true_positions
 
 
 class NextToken(Objective):
+    """Its batches have `targets` and `positions`, both [trained tokens]. A position is the index, among the flattened
+    hidden states, of the one that predicts the target."""
+
     @abstractmethod
-    def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor: ...
+    def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor:
+        """Returns [rows, length, hidden]."""
 
     def token_scores(self, network: Network, batch: Batch) -> torch.Tensor:
-        """The log-probability of each trained token, in the order of `positions`."""
+        """Returns the log-probability of each target, as [trained tokens]."""
         return network.scorer(self._at_positions(network, batch), batch["targets"])
 
     def loss_sum(self, network: Network, batch: Batch) -> torch.Tensor:
@@ -29,21 +33,25 @@ class NextToken(Objective):
 
 
 def next_token(config: PreTrainedConfig, packing: bool = False) -> NextToken:
-    return EncoderDecoder() if config.is_encoder_decoder else PackedDecoder() if packing else DecoderOnly()
+    if config.is_encoder_decoder:
+        return EncoderDecoder()
+    if packing:
+        return PackedDecoder()
+    return DecoderOnly()
 
 
 class DecoderOnly(NextToken):
     def collate(self, examples: Sequence[Example]) -> Batch:
         # Padding is on the right, where a causal model cannot see it, so no attention mask is needed.
         tokens = padded([example["input_ids"] for example in examples])
-        trained = padded([example["trained"] for example in examples]).flatten().nonzero().flatten()
+        trained = true_positions(padded([example["trained"] for example in examples]))
         return {"input_ids": tokens, "positions": trained - 1, "targets": tokens.flatten()[trained]}
 
     def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor:
         return network.hidden_states(input_ids=batch["input_ids"])
 
     def prompt_and_answer(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
-        """Up to the end of the first stretch of trained tokens."""
+        """The answer is the first run of trained tokens."""
         tokens, trained = example["input_ids"], example["trained"]
         start = int(trained.argmax())
         return tokens[:start], tokens[start:][np.logical_and.accumulate(trained[start:])]
@@ -53,7 +61,7 @@ class PackedDecoder(DecoderOnly):
     def collate(self, examples: Sequence[Example]) -> Batch:
         """An example's first token is never trained, so none is predicted from the example before."""
         batch = packed([example["input_ids"] for example in examples])
-        trained = end_to_end([example["trained"] for example in examples]).flatten().nonzero().flatten()
+        trained = true_positions(end_to_end([example["trained"] for example in examples]))
         return batch | {"positions": trained - 1, "targets": batch["input_ids"].flatten()[trained]}
 
     def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor:
@@ -63,7 +71,7 @@ class PackedDecoder(DecoderOnly):
 class EncoderDecoder(NextToken):
     def collate(self, examples: Sequence[Example]) -> Batch:
         target = padded_inputs([example["target_ids"] for example in examples])
-        positions = target["attention_mask"].flatten().nonzero().flatten()
+        positions = true_positions(target["attention_mask"])
         return {
             **padded_inputs([example["input_ids"] for example in examples]),
             "target_ids": target["input_ids"],
@@ -72,13 +80,14 @@ class EncoderDecoder(NextToken):
         }
 
     def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor:
-        """Where targets share a source, `owners` says which each has, and the encoder reads it only once."""
+        """Where targets share a source, `source_indices` says which each has, and the encoder reads it only once."""
         decoder_input = batch["target_ids"].roll(1, dims=1)
         decoder_input[:, 0] = network.model.config.decoder_start_token_id
         source = {name: batch[name] for name in ("input_ids", "attention_mask")}
-        if (owners := batch.get("owners")) is not None:
-            read = network.model.get_encoder()(**source).last_hidden_state.index_select(0, owners)
-            source = {"attention_mask": batch["attention_mask"][owners], "encoder_outputs": BaseModelOutput(read)}
+        if "source_indices" in batch:
+            indices = batch["source_indices"]  # [targets]
+            encoded = network.model.get_encoder()(**source).last_hidden_state.index_select(0, indices)
+            source = {"attention_mask": batch["attention_mask"][indices], "encoder_outputs": BaseModelOutput(encoded)}
         return network.hidden_states(decoder_input_ids=decoder_input, **source)
 
     def prompt_and_answer(self, example: Example) -> tuple[np.ndarray, np.ndarray]:

@@ -21,12 +21,11 @@ from orchestrator.spec.events import Event, Listener, Notice, Phase
 from orchestrator.spec.goals import goal_of
 from orchestrator.spec.job import Job
 from orchestrator.spec.sources import COMPRESSIONS, FORMATS, InMemory, SourceSpec
-from orchestrator.tasks.encoders import encoder_for, tokenizer_for
+from orchestrator.tasks.definition import definition_of
+from orchestrator.tasks.encoders import ModelInputs, tokenizer_for
 from orchestrator.tasks.encoders.advice import warnings_for
-from orchestrator.tasks.encoders.chat_templates import jinja_text
+from orchestrator.tasks.encoders.chat.templates import jinja_text
 from orchestrator.tasks.encoders.limits import length_limit
-from orchestrator.tasks.interface import users_task
-from orchestrator.tasks.labels import find_labels, likely_mistakes, review_labels
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -78,11 +77,16 @@ class Encoding:
         emit(Phase(title="Loading the tokenizer"))
         from orchestrator.models.config import load_config  # takes seconds, which a bad job is spared
 
-        self.config, self.tokenizer = load_config(job.model), tokenizer_for(job)
+        self.config = load_config(job.model)
+        self.tokenizer = tokenizer_for(job)
         self.format_1 = format_1
         self.has_template = bool(self.tokenizer.chat_template)
-        self.encoder: Encoder = encoder_for(job, self.tokenizer, self.config, format_1)
-        self.cache, self._chunk_map, self._emit = Cache(cache_path(job)), chunk_map, emit
+        self.inputs = ModelInputs(self.tokenizer, self.config, format_1)
+        self.inputs.limits.require_room_for(self.tokenizer)
+        self.encoder: Encoder = definition_of(job.task_kind).encoder(job, self.inputs)
+        self.cache = Cache(cache_path(job))
+        self._chunk_map = chunk_map
+        self._emit = emit
 
     def part(self, source: Source) -> EncodedSource:
         self._emit(Phase(title=f"Reading {source.short_name}"))
@@ -108,10 +112,11 @@ class Encoding:
 
 
 def preflight_keys(job: Job) -> None:
-    if job.task.is_custom:
-        users_task(job.task, job.imports)
-    if job.task.is_custom and job.output.eval_generate:
-        raise JobError("output.eval_generate needs prompts and answers, which a task of your own lacks. Remove it.")
+    """Refuses keys that do not go with the task, without reading any data."""
+    kind = job.task_kind
+    definition_of(kind).check_job(job)
+    if job.output.eval_generate and not kind.has_expected_answers:
+        raise JobError(f"output.eval_generate needs prompts and answers, which the {kind.name} task lacks. Remove it.")
     goal_of(job)
     if foreign := job.data.keys_foreign_to(job.task):
         raise JobError(f"data.{foreign[0]} does not apply to the {job.task.type} task. Remove it, or change the task.")
@@ -136,11 +141,9 @@ def read_first_rows(source: Source) -> None:
             raise no_rows(source)
 
 
-def with_labels(job: Job, emit: Listener) -> Job:
-    """A classifier's, from the training data, unless the job has them."""
-    if job.task.type != "classification" or job.task.labels:
-        return job
-    return job.with_labels(find_labels(job, train_sources(job), Cache(cache_path(job)), emit))
+def with_keys_from_data(job: Job, emit: Listener) -> Job:
+    """Fills in the task's keys that come from the training data, such as a classifier's labels."""
+    return definition_of(job.task_kind).settle(job, lambda: train_sources(job), emit)
 
 
 def encode(
@@ -159,7 +162,7 @@ def prepare(
     not, those rules are used, so that the run goes on with its own examples and its own split.
     """
     preflight(job)
-    job = with_labels(job, emit)
+    job = with_keys_from_data(job, emit)
     if trained_on is None:
         return _prepared(job, emit, chunk_map, format_1=False)
 
@@ -200,10 +203,9 @@ def _prepared(job: Job, listener: Listener, chunk_map: ChunkMap, format_1: bool)
     if train[0].spec.weight:
         shares = (f"{n:,} from {source.short_name}" for source, n in zip(train, mixture.examples, strict=True))
         emit(Notice(message=f"An epoch has {mixture.train.examples:,} examples: {', '.join(shares)}."))
-    if job.task.labels:
-        review_labels(job.task.labels, train, mixture.train, cache, emit)
-        for warning in likely_mistakes(train, [part.entry.tally for part in train_parts]):
-            emit(Notice(message=warning, warning=True))
+    tallies = [entry.tally for entry in entries]
+    for warning in definition_of(job.task_kind).review(job, train, tallies, mixture.train, cache):
+        emit(Notice(message=warning, warning=True))
     for warning in warnings_for(job, encoding.tokenizer, encoding.config, tally):
         emit(Notice(message=warning, warning=True))
     read = origins_in(entries, cache)
@@ -243,7 +245,7 @@ def _form_of(train_parts: list[EncodedSource]) -> PromptForm:
 
 def opened_source(job: Job, spec: SourceSpec, role: str, has_chat_template: bool) -> Source:
     keys = spec.layout_keys() or job.data.layout_keys()
-    layouts = Layouts(job.task.type, keys, has_chat_template, as_chats=job.data.asks_for_chats)
+    layouts = Layouts(definition_of(job.task_kind).layout, keys, has_chat_template, as_chats=job.data.asks_for_chats)
     return open_source(spec, layouts, job.data.seed or 0, role)
 
 

@@ -11,6 +11,8 @@ from orchestrator.data.sources import open_source
 from orchestrator.data.tally import Tally
 from orchestrator.spec.events import Notice, Phase, ignore
 from orchestrator.spec.sources import SourceSpec
+from orchestrator.spec.task_kinds import TASK_KINDS
+from orchestrator.tasks.definition import definition_of
 from orchestrator.tasks.prepare import encode
 
 GPT2 = "openai-community/gpt2"
@@ -41,7 +43,9 @@ def written(path, content):
 
 def source_of(path, task="sft", role="train", seed=0, has_chat_template=False, **keys):
     spec = SourceSpec(path=str(path) if hasattr(path, "parent") else path, **keys)
-    return open_source(spec, Layouts(task, spec.layout_keys(), has_chat_template), seed, role)
+    return open_source(
+        spec, Layouts(definition_of(TASK_KINDS[task]).layout, spec.layout_keys(), has_chat_template), seed, role
+    )
 
 
 def rows_of(path, tally=None, **keys):

@@ -13,7 +13,7 @@ from orchestrator.engine.assignment import Assignment
 from orchestrator.planner.forecast import Forecaster
 from orchestrator.spec.events import ModelSaved, ignore
 from orchestrator.spec.hardware import Hardware
-from orchestrator.tasks.prepare import encode, with_labels
+from orchestrator.tasks.prepare import encode, with_keys_from_data
 from tests.support.ranks import train_all
 from tests.support.tasks import FOCAL_LOSS
 from tests.support.tiny import write_rows
@@ -129,7 +129,7 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
         train={"batch_size": batch, "steps": case.steps, "precision": case.precision},
         output={"path": str(folder / "run")},
     )
-    return with_labels(job.replace(METHODS[case.method]).with_defaults(), ignore)
+    return with_keys_from_data(job.replace(METHODS[case.method]).with_defaults(), ignore)
 
 
 def _row(task: str, length: int, label: int) -> dict[str, Any]:

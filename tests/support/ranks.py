@@ -20,7 +20,7 @@ from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.engine.worker import train_worker
 from orchestrator.spec.events import Evaluated, ShareWritten, Stepped
 from orchestrator.storage.run_folder import RunFolder
-from orchestrator.tasks.prepare import encode, with_labels
+from orchestrator.tasks.prepare import encode, with_keys_from_data
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["tests.support.ranks", "orchestrator.engine.backends.zero"])
@@ -65,7 +65,7 @@ class Outcome:
 
 def assign(job, **plan):
     plan = Plan(**{"micro_batch": 64, "micro_batch_tokens": 2**16, **plan})
-    job = with_labels(job, lambda event: None)
+    job = with_keys_from_data(job, lambda event: None)
     return Assignment(ResolvedJob(job.with_defaults(), encode(job, lambda event: None)), plan)
 
 

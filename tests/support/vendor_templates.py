@@ -22,7 +22,7 @@ from orchestrator.data.tally import Tally
 from orchestrator.spec.data import DataSpec
 from orchestrator.tasks.encoders.chat import ChatFormat
 from orchestrator.tasks.encoders.limits import Limits
-from orchestrator.tasks.encoders.sft_causal import CausalEncoder
+from orchestrator.tasks.encoders.supervised import CausalEncoder
 from orchestrator.tasks.encoders.tokens import Tokens
 
 TRAINS, WITH_SWITCH, NO_PLACE = "yes", "switch", "-"

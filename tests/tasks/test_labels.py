@@ -17,7 +17,9 @@ from orchestrator.data.layouts.records import Pair, Preference
 from orchestrator.data.layouts.supervised import exchange
 from orchestrator.data.rows import Row
 from orchestrator.data.tally import Tally
-from orchestrator.tasks.classification import Classification
+from orchestrator.spec.task_kinds import TASK_KINDS
+from orchestrator.tasks.classification.objective import ClassificationObjective
+from orchestrator.tasks.definition import definition_of
 from tests.data.helpers import written
 
 
@@ -95,7 +97,7 @@ def test_a_long_text_keeps_the_token_that_the_head_reads(checked):
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=30))
 def test_scores_of_classes_follow_their_definitions(outcomes):
     config = PreTrainedConfig(id2label=dict(enumerate("abcd")), pad_token_id=0)
-    scores, f1 = Classification(config).scores(np.array(outcomes, dtype=float)), []
+    scores, f1 = ClassificationObjective(config).scores(np.array(outcomes, dtype=float)), []
     for label in {number for outcome in outcomes for number in outcome}:
         hits, (rows, picks) = (
             outcomes.count((label, label)),
@@ -110,7 +112,7 @@ def test_scores_of_classes_follow_their_definitions(outcomes):
 
 
 def record(task, cells, **keys):
-    return Layouts(task, keys).records([Row((0, 1), cells, 0)], Tally())[0]
+    return Layouts(definition_of(TASK_KINDS[task]).layout, keys).records([Row((0, 1), cells, 0)], Tally())[0]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def evaluate(trained: Trained, data: Any, overrides: Mapping[str, Any], emit: Li
     if job.data.eval is None:
         raise JobError(f"{trained.folder.location} was trained without data.eval. Give the data to evaluate on.")
     from orchestrator.engine.evaluation import Evaluator
-    from orchestrator.engine.references import add_references
+    from orchestrator.engine.references import Reference, ScoredSet
     from orchestrator.tasks.companions import stop_tokens
 
     inputs, is_as_trained = Inputs(trained.folder), data is None and job.data == trained.job.data
@@ -67,16 +67,16 @@ def evaluate(trained: Trained, data: Any, overrides: Mapping[str, Any], emit: Li
     sets = {name: Examples(local_set(encoded).shards) for name, encoded in rows.sets.items()}
     tokenizer = tokenizer_for(job)
 
-    def score_references(train_step: "TrainStep") -> None:
-        for examples in sets.values():
-            add_references(train_step, examples, range(len(examples)), None, emit)
+    def before_training(train_step: "TrainStep") -> None:
+        scored = [ScoredSet(examples, range(len(examples))) for examples in sets.values()]
+        train_step.task.before_training(Reference(train_step, scored, emit))
 
     def examine(train_step: "TrainStep") -> Evaluated:
         evaluator = Evaluator(job, train_step, tokenizer, stop_tokens(job, tokenizer, trained.prompt_form), emit)
         return evaluator.evaluate(sets, trained.step, "after", rows.also_trained)
 
-    if job.task.type == "dpo":
-        trained.untrained().compute(score_references, emit)
+    if job.task_kind.needs_reference:
+        trained.untrained().compute(before_training, emit)
     return Evaluation.of(trained.compute(examine, emit)).model_dump(mode="json")
 
 

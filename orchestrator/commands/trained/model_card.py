@@ -25,10 +25,9 @@ _TEMPLATE_KEYS = ("text", "prompt", "completion", "choices")
 def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes: list[str]) -> str:
     job = trained.original
     base = Path(job.model.path).name if Path(job.model.path).is_absolute() else job.model.path
-    classifies = job.task.type == "classification"
     front = {
         "library_name": "transformers" if is_whole else "peft",
-        "pipeline_tag": "text-classification" if classifies else "text-generation",
+        "pipeline_tag": "text-classification" if job.task_kind.head else "text-generation",
         **({"base_model": base} if base == job.model.path and job.model.init == "pretrained" else {}),
     }
     settings = job.model_dump(mode="json", include={"task", "model", "adapter", "train"}, exclude_none=True)
@@ -68,7 +67,7 @@ def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool)
     if job.model.revision and job.model.init == "pretrained":
         source += f", revision={job.model.revision!r}"
     options = f", dtype={_DTYPES[job.train.precision]!r}"
-    if job.task.type == "classification":
+    if job.task_kind.head:
         lines.append(f"config = transformers.AutoConfig.from_pretrained(folder{trust})")
         options += ", config=config"
     elif job.model.config:
@@ -84,7 +83,7 @@ def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool)
         lines.append(_quantization_code(model, _DTYPES[job.train.precision]))
         options += ", quantization_config=nf4"
     lines.append(f"base = transformers.{auto}.from_pretrained({source}{options}{trust})")
-    if job.task.type != "classification":
+    if not job.task_kind.head:
         lines.append("# PEFT does not read this file, which has the tokens that end an answer.")
         lines.append("base.generation_config = transformers.GenerationConfig.from_pretrained(folder)")
     return "\n".join(["import peft", *lines, "model = peft.PeftModel.from_pretrained(base, folder)\n"])

@@ -1,22 +1,19 @@
 """`predict`: answers, labels or choices for new rows, in their order."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.commands.trained.evaluate import job_for
 from orchestrator.commands.trained.prompts import Prompt, job_with_prompts
 from orchestrator.commands.trained.weights import Trained
 from orchestrator.data.examples import Examples
-from orchestrator.data.layouts import Layouts
 from orchestrator.data.rows import Cells
 from orchestrator.data.sources import Source, open_source
 from orchestrator.data.tally import Tally
 from orchestrator.spec.errors import DataError, JobError
 from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.spec.job import Job
-from orchestrator.tasks.encoders import supervised_encoder
-from orchestrator.tasks.encoders.prompts import PromptEncoder
+from orchestrator.tasks.definition import definition_of
 from orchestrator.tasks.prepare import Encoding
 
 if TYPE_CHECKING:
@@ -36,9 +33,10 @@ def predict(
     emit: Listener,
 ) -> "pandas.DataFrame":
     """The rows' own columns, and then those of the predictions."""
-    task = trained.job.task
-    if max_new_tokens is not None and task.has_labels:
-        raise JobError(f"the {task.type} task writes no text, so it has no use for max_new_tokens. Remove it.")
+    kind = trained.job.task_kind
+    definition = definition_of(kind)
+    if max_new_tokens is not None and not kind.writes_text:
+        raise JobError(f"the {kind.name} task writes no text, so it has no use for max_new_tokens. Remove it.")
     if max_new_tokens is not None and not (type(max_new_tokens) is int and max_new_tokens > 0):
         raise JobError(f"max_new_tokens is {max_new_tokens!r}. Give a whole number from 1 up.")
     job = job_for(trained, [{}] if data is None else data, overrides)
@@ -53,49 +51,31 @@ def predict(
         rows = list(source.rows(Tally()))
         records: list[Any] = source.layouts.records(rows, Tally())
     encoding = Encoding(job, emit)
-    if not task.has_labels:
-        encoding.encoder = PromptEncoder(supervised_encoder(job, encoding.tokenizer, encoding.config))
+    encoding.encoder = definition.prediction_encoder(job, encoding.inputs)
     entry = encoding.part(source).entry
     if entry.examples < len(rows):
         place = source.describe(entry.tally.places["no_room"][0])
         raise DataError(f"{place}: the choices leave no room for the prompt. Raise data.max_length.")
     examples = Examples(encoding.cache.encoded_set(entry).shards)
-    if task.has_labels:
-        labels = [task.labels or record.choices for record in records]
-        results = _picked(trained, examples, labels, emit)
-    else:
+    if kind.writes_text:
         results = _written(trained, examples, encoding, max_new_tokens, emit)
+    else:
+        outputs = _outputs(trained, examples, emit)
+        results = [definition.prediction(job, record, row) for record, row in zip(records, outputs, strict=True)]
     return _table([row.cells for row in rows], results, data)
 
 
 def _source(job: Job, trained: Trained) -> Source:
     (spec,) = job.data.eval_sources
     keys = spec.layout_keys() or job.data.layout_keys()
-    layouts = Layouts(job.task.type, keys, has_chat_template=trained.prompt_form == "chat", needs_labels=False)
-    if job.task.type == "text":
-        layouts = replace(layouts, keys={"prompt": keys.get("text", "{text}")})
-    if not job.task.has_labels:
-        layouts = replace(layouts, task="prompts")
+    layouts = definition_of(job.task_kind).prediction_layouts(job, keys, trained.prompt_form == "chat")
     return open_source(spec, layouts, job.data.seed or 0, "eval")
 
 
-def _picked(trained: Trained, examples: Examples, labels: list[list[str]], emit: Listener) -> list[Cells]:
-    from orchestrator.engine.inference import probabilities
+def _outputs(trained: Trained, examples: Examples, emit: Listener) -> list[list[float]]:
+    from orchestrator.engine.inference import predictions
 
-    def describe(names: list[str], chances: list[float]) -> Cells:
-        best = max(range(len(names)), key=chances.__getitem__)
-        if trained.job.task.labels:
-            return {"prediction": names[best], **{f"probability_{it}": p for it, p in zip(names, chances, strict=True)}}
-        return {
-            "prediction": names[best],
-            "choice": best,
-            **{f"probability_{n}": chances[n] for n in range(len(names))},
-        }
-
-    found = trained.compute(
-        lambda train_step: _in_order(probabilities(train_step, examples), len(examples), emit), emit
-    )
-    return list(map(describe, labels, found))
+    return trained.compute(lambda train_step: _in_order(predictions(train_step, examples), len(examples), emit), emit)
 
 
 def _written(
@@ -115,7 +95,8 @@ def _written(
             return _in_order(answers, len(examples), emit)
 
     answers = trained.compute(write, emit)
-    if (cut := sum(len(tokens) == most for tokens in answers)) and trained.job.task.type != "text":
+    cut = sum(len(tokens) == most for tokens in answers)
+    if cut and not trained.job.task_kind.joins_documents:
         message = f"{cut:,} of {len(answers):,} answers had not ended after {most:,} tokens. Raise --max-new-tokens."
         emit(Notice(message=message, warning=True))
     return [{"prediction": answer_text(encoding.tokenizer, tokens, stops).strip()} for tokens in answers]
@@ -124,7 +105,7 @@ def _written(
 def _longest_example(trained: Trained) -> int:
     """Gives a length that every trained answer fits into, or 0 for a run that has not stored it or has no answers."""
     findings = trained.folder.summary().findings
-    if findings is None or trained.job.task.type == "text":
+    if findings is None or trained.job.task_kind.joins_documents:
         return 0
     longest: int = findings["histogram"][-1]["longest"]
     return min(longest, findings["max_length"] or longest)

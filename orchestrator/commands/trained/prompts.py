@@ -9,9 +9,9 @@ from typing import Any
 from orchestrator.commands.trained.weights import Trained
 from orchestrator.data.columns import listed
 from orchestrator.data.rows import Cells
-from orchestrator.data.templates import Template
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
+from orchestrator.tasks.definition import definition_of
 
 Prompt = str | list[dict[str, Any]]
 """A text, or the messages of a chat."""
@@ -41,7 +41,7 @@ def _is_message(item: Any) -> bool:
 
 
 def job_with_prompts(prompts: Sequence[Prompt], job: Job, trained: Trained) -> Job:
-    if trained.prompt_form != "chat" or job.task.has_labels:
+    if trained.prompt_form != "chat" or not job.task_kind.writes_text:
         return job.replace({"data.eval": _rows_of(list(map(_only_text, prompts)), job, trained)})
     prompts = list(map(_chat_if_json, prompts))
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
@@ -72,16 +72,14 @@ def _only_text(prompt: Prompt) -> str:
 
 def _rows_of(prompts: Sequence[str], job: Job, trained: Trained) -> list[Cells]:
     """A bare prompt fills the one column that the run's templates read."""
-    keys, key = job.data.layout_keys(), "text" if job.task.type in ("text", "classification") else "prompt"
-    columns = Template(keys.get(key, f"{{{key}}}"), key).fields
-    if job.task.type == "multiple_choice":
-        choices = keys.get("choices", "choices")
-        columns += [choices] if isinstance(choices, str) else [f for c in choices for f in Template(c, key).fields]
+    keys = job.data.layout_keys()
+    key = job.task_kind.input_key
+    columns = definition_of(job.task_kind).prompt_columns(job)
     if len(set(columns)) != 1:
         raise JobError(
             f"this run reads the columns {listed(columns)}, which one prompt cannot fill. Give rows with them."
         )
-    if key in keys or key == "text" or job.task.has_labels or trained.prompt_form == "plain":
+    if key in keys or key == "text" or not job.task_kind.writes_text or trained.prompt_form == "plain":
         return [{columns[0]: prompt} for prompt in prompts]
     if trained.prompt_form == "alpaca":
         return [{"instruction": prompt} for prompt in prompts]

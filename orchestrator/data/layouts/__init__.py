@@ -1,15 +1,11 @@
 """From a row's columns to a record, such as a document, a prompt with its completion, or a chat."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.data.columns import is_missing
-from orchestrator.data.excerpts import Excerpt
-from orchestrator.data.layouts.labelled import labelled_text, multiple_choice
-from orchestrator.data.layouts.preferences import preference
-from orchestrator.data.layouts.records import Layout, LayoutRequest, Names, Record
-from orchestrator.data.layouts.supervised import supervised, unanswered
+from orchestrator.data.layouts.records import Layout, LayoutRequest, LayoutRules, Names, Record
 from orchestrator.data.layouts.unread import Unread
 from orchestrator.data.rows import Cells, Row, RowError
 from orchestrator.data.tally import Tally
@@ -18,37 +14,11 @@ from orchestrator.data.templates import Template
 _TEMPLATE_KEYS = ("text", "prompt", "completion", "chosen", "rejected")
 
 
-def _document(request: LayoutRequest, names: Names) -> Layout:
-    fill = request.template("text").bind(names)
-
-    def read(cells: Cells) -> str | Excerpt:
-        return cells["text"] if isinstance(cells.get("text"), Excerpt) else fill(cells)
-
-    return Layout("text", read, request.template("text").columns(names))
-
-
-def _columns(request: LayoutRequest, names: Names) -> Layout:
-    """For a task of the user's: the cells, and each template's text under its key."""
-    fills = {key: request.template(key).bind(names) for key in request.keys}
-    return Layout("columns", lambda cells: cells | {key: fill(cells) for key, fill in fills.items()}, tuple(names))
-
-
-_OF_TASK: dict[str, Callable[[LayoutRequest, Names], Layout]] = {
-    "text": _document,
-    "sft": supervised,
-    "classification": labelled_text,
-    "multiple_choice": multiple_choice,
-    "dpo": preference,
-    "prompts": unanswered,
-}
-
-
 @dataclass(frozen=True)
 class Layouts:
     """Chooses each row's layout by the job's keys or, where there are none, by the row's columns."""
 
-    task: str
-    """Or `prompts`, for the prompts alone of any task that writes answers."""
+    rules: LayoutRules
     keys: dict[str, Any]
     has_chat_template: bool = False
     needs_labels: bool = True
@@ -58,8 +28,16 @@ class Layouts:
         """Refuses bad syntax before any row is read."""
         for key in self.keys.keys() & _TEMPLATE_KEYS:
             Template(self.keys[key], key)
-        for choice in choices if isinstance(choices := self.keys.get("choices"), list) else ():
-            Template(choice, "choices")
+        choices = self.keys.get("choices")
+        if isinstance(choices, list):
+            for choice in choices:
+                Template(choice, "choices")
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that the records depend on besides the rows, for the keys of the cache."""
+        settings = {name: value for name, value in vars(self).items() if name != "rules"}
+        return {"task": self.rules.name, **settings}
 
     def can_read(self, names: Sequence[str]) -> bool:
         try:
@@ -78,7 +56,8 @@ class Layouts:
                     names = self._deciding_columns(row.cells)
                 if names not in chosen:
                     layout = self._choose(names)
-                    chosen[names] = layout, Unread([name for name in names if name not in layout.columns], self.task)
+                    unread_columns = [name for name in names if name not in layout.columns]
+                    chosen[names] = layout, Unread(unread_columns, self.rules.refuses_bad_answers)
                 layout, unread = chosen[names]
                 records.append(layout.read(row.cells))
             except RowError as error:
@@ -98,4 +77,4 @@ class Layouts:
 
     def _choose(self, names: Names) -> Layout:
         request = LayoutRequest(self.keys, self.has_chat_template, self.needs_labels, self.as_chats)
-        return _OF_TASK.get(self.task, _columns)(request, names)
+        return self.rules.choose(request, names)

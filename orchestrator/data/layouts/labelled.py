@@ -8,7 +8,7 @@ from orchestrator.data.columns import as_text, folded, is_missing, listed, parse
 from orchestrator.data.layouts.records import Labelled, Layout, LayoutRequest, Names, Question
 from orchestrator.data.rows import Cells, RowError, shown
 from orchestrator.data.templates import Template
-from orchestrator.spec.task import label_text
+from orchestrator.spec.task_kinds import label_text
 
 MOST_CHOICES = 100
 _LONGEST_LABEL = 200

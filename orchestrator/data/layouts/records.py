@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     name: str
     read: Callable[[Cells], Record]
     columns: tuple[str, ...]
-    """All that it reads."""
+    """All the columns that it reads."""
     prompt_columns: tuple[str, ...] = ()
 
 
@@ -53,4 +53,18 @@ class LayoutRequest(NamedTuple):
     """Whether plain prompts and answers become chats."""
 
     def template(self, key: str) -> Template:
+        """Returns the job's template for a key, or else one that reads the column of that name."""
         return Template(self.keys.get(key, f"{{{key}}}"), key)
+
+
+class LayoutRules(NamedTuple):
+    """How one task reads rows."""
+
+    name: str
+    """Stands for the rules in the keys of the cache."""
+    choose: Callable[[LayoutRequest, Names], Layout]
+    """Returns the layout of rows with these columns, or raises `RowError`."""
+    reads_whole_files: bool = False
+    """Whether a plain text file may be one document, which then comes in excerpts."""
+    refuses_bad_answers: bool = False
+    """Whether rows that a column marks as bad answers are refused, as they would be learned like good ones."""

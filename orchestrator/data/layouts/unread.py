@@ -21,8 +21,8 @@ _NUMBER = re.compile(r"[\s\d.,:+-]*")
 class Unread:
     """Looks through these columns in rows that all have them."""
 
-    def __init__(self, columns: list[str], task: str) -> None:
-        self._verdicts = [column for column in columns if task == "sft" and folded(column) in _VERDICTS]
+    def __init__(self, columns: list[str], notes_verdicts: bool) -> None:
+        self._verdicts = [column for column in columns if notes_verdicts and folded(column) in _VERDICTS]
         self._not_yet_named = columns
         self.is_watching = bool(columns)
 

@@ -39,10 +39,12 @@ class FileSource(Source):
         self.passed_over = tuple(passed_over)
         self._reader, keys = _FORMATS[self._format]
         self._refuse_other_keys({*keys, "format"}, f"{self._format} files")
-        self._document = spec.document or ("file" if self._format == "text" and layouts.task == "text" else None)
+        self._document = spec.document
+        if self._document is None and self._format == "text" and layouts.rules.reads_whole_files:
+            self._document = "file"
         if self._document == "paragraph":
             self._reader = read_paragraphs
-        if self._document == "file" and (layouts.task != "text" or layouts.keys or spec.sample):
+        if self._document == "file" and (not layouts.rules.reads_whole_files or layouts.keys or spec.sample):
             raise JobError(
                 f"{self.name}: a whole file is one document only for the text task, and without a template or a "
                 "sample. Set {path: ..., document: line}, or paragraph."

@@ -1,29 +1,37 @@
-"""From records to token arrays, one encoder for each task. Needs no torch."""
+"""The parts from which tasks build their encoders, which turn records into token arrays. They need no torch."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from orchestrator.data.encoding import Encoder
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
-from orchestrator.tasks.encoders.answers import AnswersEncoder
 from orchestrator.tasks.encoders.chat import ChatFormat
-from orchestrator.tasks.encoders.chat_rendering import OTHER_TEMPLATE
-from orchestrator.tasks.encoders.chat_templates import jinja_text, with_defaults
-from orchestrator.tasks.encoders.classification import ClassificationEncoder
-from orchestrator.tasks.encoders.custom import CustomEncoder
-from orchestrator.tasks.encoders.limits import BLOCK_LENGTH, Limits, length_limit
-from orchestrator.tasks.encoders.sft import SupervisedEncoder
-from orchestrator.tasks.encoders.sft_causal import CausalEncoder
-from orchestrator.tasks.encoders.sft_paired import PairedEncoder
-from orchestrator.tasks.encoders.text import TextEncoder
+from orchestrator.tasks.encoders.chat.rendering import OTHER_TEMPLATE
+from orchestrator.tasks.encoders.chat.templates import jinja_text, with_defaults
+from orchestrator.tasks.encoders.limits import Limits
+from orchestrator.tasks.encoders.supervised import CausalEncoder, PairedEncoder, SupervisedEncoder
 from orchestrator.tasks.encoders.tokens import Tokens, end_tokens, special_tokens_around
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 
+@dataclass(frozen=True)
+class ModelInputs:
+    """What an encoder needs to know about the model that its examples are for."""
+
+    tokenizer: "PreTrainedTokenizerBase"
+    config: "PreTrainedConfig"
+    format_1: bool = False
+    """Whether the examples must be those that a run of format 1 began with."""
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.of(self.config)
+
+
 def tokenizer_for(job: Job) -> "PreTrainedTokenizerBase":
-    """The job's tokenizer, with `data.chat_template` as its template."""
+    """Loads the job's tokenizer, with `data.chat_template` as its template."""
     from orchestrator.models.config import load_tokenizer  # takes seconds, which a bad job is spared
 
     tokenizer = load_tokenizer(job.model)
@@ -40,32 +48,9 @@ def tokenizer_for(job: Job) -> "PreTrainedTokenizerBase":
     return tokenizer
 
 
-def encoder_for(
-    job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrainedConfig", format_1: bool = False
-) -> Encoder:
-    """With `format_1`, the examples are those that a run of format 1 began with."""
-    task, limits = job.task, Limits.of(config)
-    limits.require_room_for(tokenizer)
-    if task.type == "classification":
-        assert task.labels, "they are settled before the data is encoded"
-        tokens = Tokens(tokenizer, needs_end=config.is_encoder_decoder)
-        return ClassificationEncoder(tokens, limits, job.data, task.labels, closed=config.is_encoder_decoder)
-    if task.is_custom:
-        return CustomEncoder(job, tokenizer, Tokens(tokenizer, needs_end=False), limits)
-    if task.type == "text":
-        if config.is_encoder_decoder:
-            raise JobError(
-                f"{job.model.path} is an encoder-decoder model, which needs a source for each target and cannot "
-                "learn plain text. Use task: sft, or a decoder-only model."
-            )
-        return TextEncoder(Tokens(tokenizer), limits, length_limit(job, config) or BLOCK_LENGTH)
-    single = supervised_encoder(job, tokenizer, config, format_1)
-    return single if task.type == "sft" else AnswersEncoder(single, task.type)
-
-
-def supervised_encoder(
-    job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrainedConfig", format_1: bool = False
-) -> SupervisedEncoder:
-    kind = PairedEncoder if config.is_encoder_decoder else CausalEncoder
-    chat_format = ChatFormat(tokenizer, end_tokens(job.model, config), closes_turns=not format_1)
-    return kind(Tokens(tokenizer), Limits.of(config), chat_format, job.data, keeps_prompts=not format_1)
+def supervised_encoder(job: Job, inputs: ModelInputs) -> SupervisedEncoder:
+    """Returns the encoder of prompts with their answers, and of chats."""
+    encoder_class = PairedEncoder if inputs.config.is_encoder_decoder else CausalEncoder
+    chat_format = ChatFormat(inputs.tokenizer, end_tokens(job.model, inputs.config), closes_turns=not inputs.format_1)
+    tokens = Tokens(inputs.tokenizer)
+    return encoder_class(tokens, inputs.limits, chat_format, job.data, keeps_prompts=not inputs.format_1)

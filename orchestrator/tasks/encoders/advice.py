@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 def warnings_for(
     job: Job, tokenizer: "PreTrainedTokenizerBase", config: "PreTrainedConfig", tally: Tally
 ) -> Iterator[str]:
-    longest, usual = max(tally.lengths), Limits.of(config).trained_positions
+    usual = Limits.of(config).trained_positions
+    longest = max(tally.lengths)
     longest = min(longest, length_limit(job, config) or longest)
     if usual and longest > usual and job.model.init == "pretrained":
         yield f"Examples have up to {longest:,} tokens, but the model was made for {usual:,} and does worse past that."
     metrics = load_extensions(job.imports).metrics
-    if metrics and not (job.output.eval_generate or (job.task.has_labels and job.data.eval)):
+    has_answers = job.output.eval_generate or (job.task_kind.output == "label" and job.data.eval)
+    if metrics and not has_answers:
         yield f"The metric '{min(metrics)}' has no answers to score without data.eval and output.eval_generate."
     if not tally.counts["chats"] or config.is_encoder_decoder:
         return

@@ -1,4 +1,4 @@
-"""`multiple_choice` and `dpo`: one example holds a prompt with each of its answers, tokenized as for `sft`."""
+"""Encodes a prompt with each of its several answers as one example. Each is tokenized as in supervised training."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -13,9 +13,9 @@ from orchestrator.data.layouts.records import Pair, Preference, Question
 from orchestrator.data.rows import Place, Row, RowError
 from orchestrator.data.tally import Tally
 from orchestrator.tasks.encoders.chat import Passage
-from orchestrator.tasks.encoders.chat_rendering import OTHER_TEMPLATE
+from orchestrator.tasks.encoders.chat.rendering import OTHER_TEMPLATE
 from orchestrator.tasks.encoders.common import batch_of, origin, screen
-from orchestrator.tasks.encoders.sft import Example, SupervisedEncoder, Tokenized
+from orchestrator.tasks.encoders.supervised import Example, SupervisedEncoder, Tokenized
 
 _SEVERAL_TEXTS = f"an answer of several turns is not one text for this model. Keep one turn. {OTHER_TEMPLATE}"
 
@@ -25,42 +25,47 @@ class AnswersEncoder:
 
     def __init__(self, single: SupervisedEncoder, task: str) -> None:
         self._single = single
-        self._is_paired = "target_ids" in single.schema.names
+        self._is_seq2seq = "target_ids" in single.schema.names
         self._schema = single.schema.append(pa.field(SEQUENCES, pa.list_(pa.int32())))
         self._schema = self._schema.append(pa.field("label", pa.int32()))
         self.identity = key_of(task, single.identity)
 
     def encode(self, rows: Sequence[Row], records: Sequence[Any], tally: Tally) -> pa.RecordBatch:
         passages = [self._passages(row, record, tally) for row, record in zip(rows, records, strict=True)]
-        tokenized, examples = self._single.tokenized(list(chain.from_iterable(passages)), tally), []
+        tokenized = self._single.tokenized(list(chain.from_iterable(passages)), tally)
+        examples = []
         for row, record, of_row in zip(rows, records, passages, strict=True):
-            pieces, is_question = (
-                list(chain.from_iterable(islice(tokenized, len(of_row)))),
-                isinstance(record, Question),
-            )
+            pieces = list(chain.from_iterable(islice(tokenized, len(of_row))))
+            is_question = isinstance(record, Question)
             if len(pieces) > len(of_row):
                 raise RowError(_SEVERAL_TEXTS, row.place)
             if answers := self._fitted(pieces, is_question, row.place, tally):
                 content = "".join(passage.text for passage in of_row)
-                examples.append(self._joined(answers, origin(row, content), (record.label or 0) if is_question else 0))
+                best = 0  # of a preference pair, the chosen answer comes first
                 if is_question and record.label is not None:
-                    tally.labels[str(record.label)] += 1
+                    best = record.label
+                    tally.labels[str(best)] += 1
+                examples.append(self._joined(answers, origin(row, content), best))
         return batch_of(examples, self._schema)
 
     def finish(self, batches: Iterable[pa.RecordBatch], tally: Tally) -> Iterable[pa.RecordBatch]:
         return self._single.finish(batches, tally)
 
     def _passages(self, row: Row, record: Question | Preference, tally: Tally) -> list[Passage]:
-        answers: Sequence[Pair | Chat] = (
-            [self._pair(record.prompt, choice) for choice in record.choices] if isinstance(record, Question) else record
-        )
+        answers: Sequence[Pair | Chat]
+        if isinstance(record, Question):
+            answers = [self._pair(record.prompt, choice) for choice in record.choices]
+        else:
+            answers = record
         once = Tally()  # a row is noted once, however many of its answers have the same fault
         passages = [self._single.passages(row, answer, once) for answer in answers]
         if any(len(of_answer) != 1 for of_answer in passages):
             raise RowError(_SEVERAL_TEXTS, row.place)
         screen("".join(passage.text for (passage,) in passages), row, tally)
-        if isinstance(record, Preference) or once.counts["chats"]:
-            tally.counts["chats" if once.counts["chats"] else "bare"] += 1
+        if once.counts["chats"]:
+            tally.counts["chats"] += 1
+        elif isinstance(record, Preference):
+            tally.counts["bare"] += 1
         tally.unread_keys.update(once.unread_keys)
         for kind in once.places:
             tally.note(kind, row.place)
@@ -68,12 +73,14 @@ class AnswersEncoder:
 
     def _pair(self, prompt: str, choice: str) -> Pair:
         """A choice goes on from its prompt after a space, which belongs to its first token."""
-        if self._is_paired or self._single.pairs_are_chats or prompt.endswith("\n") or choice[0].isspace():
+        if self._is_seq2seq or self._single.pairs_are_chats or prompt.endswith("\n") or choice[0].isspace():
             return Pair(prompt, choice)
         return Pair(prompt.removesuffix(" "), f" {choice}")
 
     def _fitted(self, pieces: list[Tokenized], is_question: bool, place: Place, tally: Tally) -> list[Example] | None:
-        fitting, longest = self._single.fitting, max(piece.length for piece in pieces)
+        """Fits the answers into `max_length`. Returns None for a row that is dropped."""
+        fitting = self._single.fitting
+        longest = max(piece.length for piece in pieces)
         tally.lengths[longest] += 1
         if any(piece.splits_token for piece in pieces):
             tally.note("split_token", place)
@@ -92,9 +99,9 @@ class AnswersEncoder:
         return answers
 
     def _joined(self, answers: list[Example], origin: tuple[int, ...], label: int) -> tuple[Any, ...]:
-        lengths, target_lengths, weights, inputs, seconds = zip(*answers, strict=True)
-        if self._is_paired:
-            arrays, each = (inputs[0], list(chain.from_iterable(seconds))), target_lengths
-        else:
-            arrays, each = (list(chain.from_iterable(inputs)), b"".join(seconds)), lengths  # type: ignore[assignment]
-        return max(lengths), max(target_lengths), sum(weights), *arrays, [origin], each, label
+        """Returns the columns of the example, with the answers' sequences end to end."""
+        lengths, target_lengths, weights, inputs, masks_or_targets = zip(*answers, strict=True)
+        sizes = (max(lengths), max(target_lengths), sum(weights))
+        if self._is_seq2seq:
+            return *sizes, inputs[0], list(chain.from_iterable(masks_or_targets)), [origin], target_lengths, label
+        return *sizes, list(chain.from_iterable(inputs)), b"".join(masks_or_targets), [origin], lengths, label

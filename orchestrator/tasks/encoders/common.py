@@ -16,19 +16,19 @@ from orchestrator.tasks.encoders.limits import Limits
 from orchestrator.tasks.encoders.tokens import Tokens
 
 CAUSAL_SCHEMA = shard_schema(input_ids=pa.int32(), trained=pa.bool_())
-PAIRED_SCHEMA = shard_schema(input_ids=pa.int32(), target_ids=pa.int32())
+SEQ2SEQ_SCHEMA = shard_schema(input_ids=pa.int32(), target_ids=pa.int32())
 
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f-\xa0\ufeff\ufffd]")
 
 
 def origin(row: Row, content: str, tokens: int = 0) -> tuple[int, ...]:
-    """An item of the column `origins`. Rows with the same content are duplicates."""
+    """Returns an item of the column `origins`. Rows with the same content are duplicates."""
     content_hash = hashlib.blake2b(content.encode(), digest_size=8).digest()
     return (*row.place, int.from_bytes(content_hash), row.stands_for, tokens)
 
 
 def batch_of(examples: Sequence[tuple[Any, ...]], schema: pa.Schema) -> pa.RecordBatch:
-    """Each example has the schema's columns in order: numbers, lists, and masks as bytes of 0 and 1."""
+    """Builds a batch. Each example has the schema's columns in order: numbers, lists, and masks as bytes of 0 and 1."""
     columns = zip(*examples, strict=True) if examples else [()] * len(schema)
     arrays = [_column(values, field.type) for values, field in zip(columns, schema, strict=True)]
     return pa.RecordBatch.from_arrays(arrays, schema=schema)

@@ -63,7 +63,7 @@ class Limits:
 def length_limit(job: Job, config: "PreTrainedConfig") -> int | None:
     """Resolves `data.max_length`. Left out, only a table of positions is a limit. None means that there is none."""
     context = Limits.of(config).positions
-    if job.task.type == "text":
+    if job.task_kind.joins_documents:
         return job.data.max_length or min(BLOCK_LENGTH, context or BLOCK_LENGTH)
     return job.data.max_length or context
 
@@ -82,7 +82,7 @@ class Fitting:
         return cls(max_length, spec.overlong or "truncate", limits.positions, spec.max_length is not None)
 
     def keeps(self, length: int, place: Place, tally: Tally) -> bool:
-        """Whether a row of this length goes on, to be cut if need be."""
+        """Tells whether a row of this length goes on, to be cut if need be."""
         if length > self.max_length and not self.is_given:
             tally.counts["past_positions"] += 1
         if length > self.max_length and self.overlong == "error":

@@ -12,7 +12,7 @@ from orchestrator.data.layouts.records import Pair
 from orchestrator.data.rows import Row, RowError
 from orchestrator.data.tally import Tally
 from orchestrator.tasks.encoders.common import batch_of, origin, screen
-from orchestrator.tasks.encoders.sft import SupervisedEncoder
+from orchestrator.tasks.encoders.supervised import SupervisedEncoder
 
 _SCHEMA = shard_schema(input_ids=pa.int32())
 _STAND_IN = "answer"
@@ -41,10 +41,12 @@ class PromptEncoder:
 
 
 def _answered(record: Pair | Chat, row: Row) -> Pair | Chat:
-    """With a stand-in in the place of its last answer."""
+    """Returns the record with a stand-in in the place of its last answer."""
     if isinstance(record, Pair):
         return Pair(record.prompt, _STAND_IN)
-    given = record.messages[:-1] if record.messages and record.messages[-1]["role"] == "assistant" else record.messages
+    given = record.messages
+    if given and given[-1]["role"] == "assistant":
+        given = given[:-1]
     if not given:
         raise RowError("the chat has no message to answer. Add the user's.", row.place)
     return record._replace(messages=[*given, _STAND_IN_TURN], trained=[len(given)])

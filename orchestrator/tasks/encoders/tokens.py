@@ -43,7 +43,7 @@ class Tokens:
         self.identity = hashlib.sha256(f"{self._backend.to_str()} {settings}".encode()).hexdigest()
 
     def encode(self, texts: list[str], tally: Tally | None = None) -> list[Encoding]:
-        """Without special tokens around them."""
+        """Tokenizes the texts, without adding special tokens around them."""
         if self._backend.encode_special_tokens != self._splits_special_tokens:  # a pickle forgets it
             self._backend.encode_special_tokens = self._splits_special_tokens
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
@@ -52,7 +52,7 @@ class Tokens:
         return encodings
 
     def continuation(self, text: str) -> list[int]:
-        """The tokens of a text that goes on from another, and so gets no space before it as a first word may."""
+        """Tokenizes a text that goes on from another, and so gets no space before it as a first word may."""
         for before in ("\n", "0", "a"):
             (encoding,) = self.encode([before + text])
             first, is_shared = token_at(encoding, len(before))
@@ -66,7 +66,8 @@ class Tokens:
             ids = encoding.ids
             if self.unknown not in ids:
                 continue
-            for start, end in (_offsets(encoding, index) for index, token in enumerate(ids) if token == self.unknown):
+            unknown_spans = [_offsets(encoding, index) for index, token in enumerate(ids) if token == self.unknown]
+            for start, end in unknown_spans:
                 lost = text[start:end].strip()
                 if lost == self._unknown_spelling:
                     tally.counts["typed_unknown_tokens"] += 1
@@ -75,7 +76,7 @@ class Tokens:
                     tally.note_unknown(lost)
 
     def missing_prefix(self, ids: list[int]) -> list[int]:
-        """The tokenizer's start tokens, unless the text has brought them along."""
+        """Returns the tokenizer's start tokens, unless the text has brought them along."""
         return [] if ids[: len(self.prefix)] == self.prefix else self.prefix
 
     def spelling(self, token: int) -> str | None:
@@ -83,7 +84,7 @@ class Tokens:
 
 
 def end_tokens(spec: ModelSpec, config: "PreTrainedConfig") -> list[int]:
-    """The ids at which the model stops before it is trained here, by its generation config and its config."""
+    """Returns the ids at which the model stops before it is trained here, by its generation config and its config."""
     from orchestrator.models.weight_files import generation_settings
 
     stored = _as_list(generation_settings(spec).get("eos_token_id"))
@@ -102,16 +103,19 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 
 
 def special_tokens_around(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before and after any text."""
+    """Returns the ids that the tokenizer puts before and after any text."""
     probe = tokenizer("a", return_special_tokens_mask=True)
-    ids, is_special = probe["input_ids"], probe["special_tokens_mask"]
+    ids = probe["input_ids"]
+    is_special = probe["special_tokens_mask"]
     if 0 not in is_special:
         return [], []
-    return ids[: is_special.index(0)], ids[len(ids) - is_special[::-1].index(0) :]
+    before = is_special.index(0)
+    after = is_special[::-1].index(0)
+    return ids[:before], ids[len(ids) - after :]
 
 
 def token_at(encoding: Encoding, character: int) -> tuple[int, bool]:
-    """The first token that reaches past `character` characters, and whether it begins earlier."""
+    """Returns the first token that reaches past `character` characters, and whether it begins earlier."""
     index = encoding.char_to_token(character)
     if index is None:  # the end of the text, or a character that the tokenizer drops
         index = bisect_right(range(len(encoding)), character, key=lambda token: _offsets(encoding, token)[1])
@@ -119,10 +123,10 @@ def token_at(encoding: Encoding, character: int) -> tuple[int, bool]:
 
 
 def tokens_before(encoding: Encoding, character: int) -> int:
-    """How many tokens begin within the first `character` characters."""
+    """Counts the tokens that begin within the first `character` characters."""
     return bisect_left(range(len(encoding)), character, key=lambda token: _offsets(encoding, token)[0])
 
 
 def _offsets(encoding: Encoding, token: int) -> tuple[int, int]:
-    """Far quicker than `encoding.offsets`, which builds a tuple for every token."""
+    """This is far quicker than `encoding.offsets`, which builds a tuple for every token."""
     return encoding.token_to_chars(token) or (0, 0)

@@ -10,9 +10,9 @@ from orchestrator.data.rows import Row
 from orchestrator.data.tally import Tally
 from orchestrator.spec.data import DataSpec
 from orchestrator.tasks.encoders.chat import ChatFormat
-from orchestrator.tasks.encoders.chat_templates import jinja_text
+from orchestrator.tasks.encoders.chat.templates import jinja_text
 from orchestrator.tasks.encoders.limits import Limits
-from orchestrator.tasks.encoders.sft_causal import CausalEncoder
+from orchestrator.tasks.encoders.supervised import CausalEncoder
 from orchestrator.tasks.encoders.tokens import Tokens
 from tests.data.helpers import GPT2
 

@@ -9,7 +9,7 @@ from orchestrator.data.chats import read_chat
 from orchestrator.data.layouts.supervised import exchange
 from orchestrator.data.rows import RowError
 from orchestrator.data.tally import Tally
-from orchestrator.tasks.encoders.chat_rendering import Renderer
+from orchestrator.tasks.encoders.chat.rendering import Renderer
 from tests.data.helpers import GPT2
 from tests.tasks.encoders.helpers import answers_in, supervised, tokenizer_of, turns_in
 from tests.tasks.encoders.templates import TEMPLATES

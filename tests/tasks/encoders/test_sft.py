@@ -7,7 +7,7 @@ from orchestrator.data.layouts.records import Pair
 from orchestrator.data.layouts.supervised import exchange
 from orchestrator.data.rows import RowError
 from orchestrator.data.tally import Tally
-from orchestrator.tasks.encoders.sft_paired import PairedEncoder
+from orchestrator.tasks.encoders.supervised import PairedEncoder
 from tests.data.helpers import FLAN, GPT2
 from tests.tasks.encoders.helpers import answers_in, supervised, tokenizer_of, turns_in
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from orchestrator.data import excerpts
 from orchestrator.data.tally import Tally
-from orchestrator.tasks.encoders.text import TextEncoder
+from orchestrator.tasks.text import TextEncoder
 from tests.data.helpers import GPT2
 from tests.tasks.encoders.helpers import NO_LIMITS, through, tokenizer_of, tokens_of
 

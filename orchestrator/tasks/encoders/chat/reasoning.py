@@ -3,7 +3,7 @@
 import re
 
 from orchestrator.data.rows import shown
-from orchestrator.tasks.encoders.pieces import PieceError
+from orchestrator.tasks.encoders.chat.pieces import PieceError
 
 _END_SEARCHED = 64
 _EMPTY_BLOCK = r"(<think>\s*)?</think>|<\|channel>thought\s*<channel\|>|\[THINK\]\s*\[/THINK\]"
@@ -22,14 +22,14 @@ def closes_reasoning(prompt: str) -> bool:
 
 
 def answer_after(prompt: str, whole: str, may_close: bool) -> str | None:
-    """What the model must write after `prompt` to give the last turn of `whole`, or None if the two begin otherwise.
+    """Returns what the model must write after `prompt` to give the last turn of `whole`, or None if they diverge.
 
     With `may_close`, an answer without reasoning first closes the block that the prompt has opened.
     """
     if whole.startswith(prompt):
         return whole[len(prompt) :]
-    opened, closed = _at_end(_ENDS_OPEN, prompt), _at_end(_ENDS_CLOSED, prompt)
-    prefill = opened or closed
+    closed = _at_end(_ENDS_CLOSED, prompt)
+    prefill = _at_end(_ENDS_OPEN, prompt) or closed
     if not prefill or not whole.startswith(prompt[: prefill.start()]):
         return None
     rest = whole[prefill.start() :]
@@ -46,7 +46,8 @@ def answer_after(prompt: str, whole: str, may_close: bool) -> str | None:
             "reasoning, or begin it with '<think></think>'.",
             "no reasoning",
         )
-    return ("\n</think>\n\n" if prompt.endswith("\n") else "</think>") + rest
+    closing = "\n</think>\n\n" if prompt.endswith("\n") else "</think>"
+    return closing + rest
 
 
 def with_reasoning(reasoning: str, prompt: str, answer: str) -> str:

@@ -64,8 +64,11 @@ class Dialect(NamedTuple):
 def _named(result: Message, unanswered: list[dict[str, Any]]) -> Message:
     """Some templates head a result with its tool's name, and would make one up. Takes its call off the list."""
     ids = [call.get("id") for call in unanswered]
-    call = unanswered.pop(ids.index(result["tool_call_id"]) if result.get("tool_call_id", "") in ids else 0)
-    return result if "name" in result else result | {"name": call["function"]["name"]}
+    index = ids.index(result["tool_call_id"]) if result.get("tool_call_id", "") in ids else 0
+    call = unanswered.pop(index)
+    if "name" in result:
+        return result
+    return result | {"name": call["function"]["name"]}
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +89,7 @@ class Renderer:
         return mentions(self.source, name)
 
     def dialects(self, messages: list[Message]) -> Iterator[Dialect]:
-        """Those that differ for these messages, in the order in which they are to be tried."""
+        """Yields the dialects that differ for these messages, in the order in which they are to be tried."""
         answers = [message for message in messages if message["role"] == "assistant"]
         places: list[Any] = ["as typed"]
         if any(inline_reasoning(message["content"]) for message in answers):
@@ -121,7 +124,8 @@ class Renderer:
             reason = printable(str(error))[:300].rstrip(".")
             if line := getattr(error, "lineno", None):  # its syntax, which no row can mend
                 raise JobError(f"the chat template fails on its line {line}: {reason}. {OTHER_TEMPLATE}") from None
-            if tools and (completed := [_completed(tool) for tool in tools]) != tools:
+            completed = [_completed(tool) for tool in tools or ()]
+            if tools and completed != tools:
                 return self.render(messages, completed, options, opening=opening)
             raise RowError(f"the chat template fails: {reason}.") from None
 
@@ -142,8 +146,10 @@ def reasoning_of(message: Message) -> str:
 
 
 def source_of(template: str | dict[str, str] | None) -> str:
-    """A tokenizer may have several templates, by name."""
-    return "\n".join(template.values()) if isinstance(template, dict) else template or ""
+    """Returns the text of a tokenizer's template, or of all its templates if it has several by name."""
+    if isinstance(template, dict):
+        return "\n".join(template.values())
+    return template or ""
 
 
 @lru_cache(maxsize=256)

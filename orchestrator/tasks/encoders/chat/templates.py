@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.spec.data import NAMED_CHAT_TEMPLATES, is_template_file
 from orchestrator.spec.errors import JobError
-from orchestrator.tasks.encoders.chat_rendering import mentions, source_of
+from orchestrator.tasks.encoders.chat.rendering import mentions, source_of
 
 MAX_TEMPLATE_BYTES = 2**20
 
@@ -52,7 +52,8 @@ def jinja_text(value: str, *, with_start_token: bool = False) -> str:
             "{%- macro opening(role) %}{{ " + opening + " }}{% endmacro %}\n"
             "{%- macro closing(role) %}{{ " + closing + " }}{% endmacro %}"
         )
-        return macros + ("\n{{- bos_token }}" if with_start_token else "") + _TURNS
+        start = "\n{{- bos_token }}" if with_start_token else ""
+        return macros + start + _TURNS
     return _read(Path(value)) if is_template_file(value) else value
 
 

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.data.rows import shown
-from orchestrator.tasks.encoders.pieces import PieceError, quoted_spellings
+from orchestrator.tasks.encoders.chat.pieces import PieceError, quoted_spellings
 
 Tools = list[dict[str, Any]]
 
-_NAME, _DESCRIPTION = "Qztool{}zQ", "Qzabout{}zQ"
+_NAME = "Qztool{}zQ"
+_DESCRIPTION = "Qzabout{}zQ"
 
 
 def stand_ins(tools: Tools | None) -> Tools | None:
-    """For an outline. Two are enough to show a template that writes only the first."""
-    return [stand_in(number) for number in range(min(len(tools), 2))] if tools else None
+    """Returns the tools of an outline. Two are enough to show a template that writes only the first."""
+    if not tools:
+        return None
+    return [stand_in(number) for number in range(min(len(tools), 2))]
 
 
 def stand_in(number: int) -> dict[str, Any]:
@@ -32,7 +35,7 @@ def require_tools_placed(tools: Tools | None, outline: str, placed: int) -> None
 
 
 def require_tools_whole(tools: Tools, prompt: str) -> None:
-    """Each tool's name and description, and those of its parameters."""
+    """Refuses a prompt that lacks the name or the description of a tool, or of one of its parameters."""
     for tool in tools:
         function = tool["function"]
         parts = [("the tool", function["name"]), ("the description of the tool", function.get("description"))]
@@ -46,7 +49,7 @@ def require_tools_whole(tools: Tools, prompt: str) -> None:
 
 
 def has_details(tools: Tools, prompt: str) -> bool:
-    """Whether the prompt also has allowed values and nested parameters, for which some notations have no place."""
+    """Tells whether the prompt has allowed values and nested parameters, for which some notations have no place."""
     schemas = (schema for tool in tools for schema in _parameters(tool["function"]).values())
     return all(_is_in(text, prompt) for schema in schemas for text in _details(schema))
 

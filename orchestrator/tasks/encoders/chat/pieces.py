@@ -40,7 +40,7 @@ class Piece(NamedTuple):
     """The index of its message."""
     value: Any
     call: int = 0
-    """Of a name or an argument, the index of its call within the message."""
+    """For a name or an argument, this is the index of its call within the message."""
 
 
 class Slots(NamedTuple):
@@ -57,12 +57,12 @@ class Slots(NamedTuple):
 
 
 def mark(number: int) -> str:
-    """Of letters and digits, so that no quoting or escaping changes it."""
+    """Returns a mark of letters and digits, so that no quoting or escaping changes it."""
     return f"Qz{number}zQ"
 
 
 def without_marks(text: str) -> str:
-    """For a message to the user that quotes an outline."""
+    """Prepares an outline to be quoted in a message to the user."""
     return _MARK.sub("...", text)
 
 
@@ -77,14 +77,16 @@ class Pieces:
         """The messages with a mark in the place of each piece."""
 
     def _marked(self, index: int, message: Message) -> Message:
-        marked, text = dict(message), message["content"]
+        marked = dict(message)
+        text = message["content"]
         is_assistants = message["role"] == "assistant"
         opening = ""
         if REASONING in message:
             marked[REASONING] = self._added(Piece("reasoning", index, message[REASONING]))
         elif is_assistants and (inline := inline_reasoning(text)):
             reasoning = self._added(Piece("reasoning", index, inline.reasoning)) if inline.reasoning else ""
-            opening, text = inline.opening + reasoning + inline.closing, inline.text
+            opening = inline.opening + reasoning + inline.closing
+            text = inline.text
         # Even an empty answer gets a mark, which shows where the turn ends.
         if text.strip() or (is_assistants and "tool_calls" not in message):
             text = self._added(Piece(_KINDS_OF_ROLES.get(message["role"], "text"), index, text))
@@ -102,22 +104,26 @@ class Pieces:
                 return {key: marked_value(inner) for key, inner in value.items()}
             if isinstance(value, list):
                 return [marked_value(inner) for inner in value]
-            return value if value is None or value == "" else self._added(Piece("argument", index, value, number))
+            if value is None or value == "":
+                return value
+            return self._added(Piece("argument", index, value, number))
 
         name = self._added(Piece("call", index, call["function"]["name"], number))
         marked = call | {"function": {"name": name, "arguments": marked_value(call["function"]["arguments"])}}
-        return marked | {"id": self._id(call["id"])} if "id" in call else marked
+        if "id" in call:
+            marked["id"] = self._id(call["id"])
+        return marked
 
     def _added(self, piece: Piece) -> str:
         self.all.append(piece)
         return mark(len(self.all) - 1)
 
     def _id(self, given: Any) -> str:
-        """The same ids in all chats of one shape, with the nine characters that Mistral's templates ask for."""
+        """Gives the same ids in all chats of one shape, with the nine characters that Mistral's templates ask for."""
         return self._ids.setdefault(str(given), f"call{len(self._ids):05d}")
 
     def require_placed(self, turn: int, prompt: Slots, answer: Slots, opening: str) -> None:
-        """The first step, for the message at index `turn`. `opening` is what the template begins an answer with."""
+        """Makes the first check, of the message at index `turn`. The template begins an answer with `opening`."""
         in_prompt, in_answer = Counter(prompt.pieces), Counter(answer.pieces)
         placed = len(in_prompt.keys() | in_answer.keys())
         for number, piece in enumerate(self.all):
@@ -142,7 +148,7 @@ class Pieces:
         return piece.kind == "reasoning" or is_beside_calls
 
     def dropped_remarks(self, turn: int, prompt: Slots) -> list[int]:
-        """The earlier messages whose text beside their calls is not in the prompt."""
+        """Returns the earlier messages whose text beside their calls is not in the prompt."""
         written = set(prompt.pieces)
         texts = ((number, piece) for number, piece in enumerate(self.all) if piece.kind == "text")
         return [piece.message for number, piece in texts if piece.message < turn and number not in written]
@@ -164,7 +170,7 @@ class Pieces:
             latest = position
 
     def _first_of_results(self, index: int) -> int:
-        """The index at which the run of tools' results begins that the message at `index` is in."""
+        """Returns the index of the first of the consecutive tool results that the message at `index` is among."""
         while index and self.chat.messages[index - 1]["role"] == "tool":
             index -= 1
         return index
@@ -188,11 +194,14 @@ class Pieces:
                 raise self._error("does not part {} from the answer", self.all[number], placed)
 
     def require_whole(self, turn: int, slots: Slots, text: str) -> None:
-        """The second step, for the real text of a prompt or an answer."""
-        position, gaps, is_as_outlined = 0, [], True
+        """Makes the second check, of the real text of a prompt or an answer."""
+        position = 0
+        gaps = []
+        is_as_outlined = True
         typed_calls = self._typed_calls(slots, text)
         for number, gap in zip(slots.pieces, slots.gaps, strict=False):
-            piece, start = self.all[number], position + len(gap)
+            piece = self.all[number]
+            start = position + len(gap)
             if isinstance(piece.value, str) and text.startswith(gap, position) and text.startswith(piece.value, start):
                 gaps.append(gap)
                 position = start + len(piece.value)
@@ -212,7 +221,7 @@ class Pieces:
             self._require_once(turn, slots, "\0".join([*gaps, text[position:]]))
 
     def _typed_calls(self, slots: Slots, text: str) -> set[tuple[int, int]]:
-        """The calls whose arguments are in the text as they were typed, with whatever escapes and digits."""
+        """Returns the calls whose arguments are in the text as they were typed, with whatever escapes and digits."""
         typed = set()
         for piece in (self.all[number] for number in slots.pieces):
             if piece.kind == "call":
@@ -229,7 +238,9 @@ class Pieces:
             text = piece.value.strip()
             if len(text) < _SHORTEST_COUNTED or text not in rest or self._may_be_dropped(piece, turn):
                 continue
-            not_searched = [it.value for it in self.all if it.kind == "argument" or self._may_be_dropped(it, turn)]
+            not_searched = [
+                other.value for other in self.all if other.kind == "argument" or self._may_be_dropped(other, turn)
+            ]
             others = [*slots.gaps, *strings_in([not_searched, self.chat.tools, self.chat.options])]
             if not any(text in other for other in others):
                 raise self._error("writes {} more than once", piece)
@@ -263,7 +274,7 @@ def _spellings(piece: Piece) -> Iterator[str]:
 
 
 def quoted_spellings(text: str) -> Iterator[str]:
-    """As JSON and Python write a text between quotation marks."""
+    """Yields the text as JSON and Python write it between quotation marks."""
     yield json.dumps(text, ensure_ascii=False)[1:-1]
     yield json.dumps(text)[1:-1]
     yield repr(text)[1:-1]

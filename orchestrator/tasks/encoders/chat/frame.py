@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from orchestrator.data.chats import Message
 from orchestrator.data.rows import RowError
-from orchestrator.tasks.encoders.chat_rendering import Renderer
-from orchestrator.tasks.encoders.chat_tools import stand_in
+from orchestrator.tasks.encoders.chat.rendering import Renderer
+from orchestrator.tasks.encoders.chat.tools import stand_in
 
 _MARK = "Qzmark7"
 _SYSTEM = {"role": "system", "content": "Rules"}
@@ -34,7 +34,7 @@ class Frame(NamedTuple):
     after_call: str
     """These two close a turn that the template leaves open. Each ends in a stop token."""
     stops: list[str]
-    """That of an answer and, if it is another, that of a call."""
+    """The stop token of an answer and, if it is another, that of a tool call."""
     is_closed_by_us: bool
     """Whether the template has no token of this tokenizer to stop at, so that the end token is added."""
 
@@ -50,7 +50,7 @@ class _Sample(NamedTuple):
 
 
 def frame_of(renderer: Renderer, special: Collection[str], ends: Collection[str], end_token: str) -> Frame:
-    """`special` are the tokenizer's added tokens, and `ends` those that the model already stops at."""
+    """Finds the frame. `special` are the tokenizer's added tokens, and `ends` those that the model stops at."""
     answer = _sample(renderer, _ANSWER, _QUESTION) or _Sample("", "", "", "")
     call = _sample(renderer, _CALLING, _RESULT) or _sample(renderer, _CALLING_BY_NAME, _RESULT)
     header = "" if answer.opening else answer.lead.rstrip(" ")
@@ -63,16 +63,20 @@ def frame_of(renderer: Renderer, special: Collection[str], ends: Collection[str]
     # No turn is closed, as in GLM: the model stops at the marker of whoever speaks next.
     marker = _next_marker(answer, special)
     after_answer = marker or end_token
-    after_call = (_next_marker(call, special) if call and marker else None) or after_answer
+    after_call = after_answer
+    if call and marker:
+        after_call = _next_marker(call, special) or after_answer
     stops = list(dict.fromkeys([after_answer.lstrip(), after_call.lstrip()]))
     return Frame(answer.opening, header, after_answer, after_call, stops, is_closed_by_us=not marker)
 
 
 def _sample(renderer: Renderer, answer: Message, following: Message) -> _Sample | None:
+    """Renders a small chat around `answer`, in the first form that the template takes."""
     tools = [stand_in(0)] if "tool_calls" in answer else None
     for given in ([_QUESTION], [_SYSTEM, _QUESTION]):
         for dialect in renderer.dialects([*given, answer]):
-            messages, turn = dialect.spelled([*given, answer, following]), len(given)
+            messages = dialect.spelled([*given, answer, following])
+            turn = len(given)
             with suppress(RowError):
                 prompt = renderer.render(messages[:turn], tools, opening=True)
                 bare = renderer.render(messages[:turn], tools)
@@ -83,12 +87,13 @@ def _sample(renderer: Renderer, answer: Message, following: Message) -> _Sample 
                 with suppress(RowError):
                     between = renderer.render(messages, tools).rpartition(_MARK)[2]
                 opening = prompt[len(_shared_start(prompt, bare)) :]
-                return _Sample(opening, head[len(prompt) :] if head.startswith(prompt) else "", at_end, between)
+                lead = head[len(prompt) :] if head.startswith(prompt) else ""
+                return _Sample(opening, lead, at_end, between)
     return None
 
 
 def _closing_token(answer: _Sample, special: Collection[str], ends: Collection[str]) -> str | None:
-    """One that closes every turn goes before one that closes only the last, and an end token before any other."""
+    """Prefers a token that closes every turn to one that closes only the last, and an end token to any other."""
     of_every_turn = _tokens_in(_shared_start(answer.at_end, answer.between), special)
     tokens = of_every_turn or _tokens_in(answer.at_end, special)
     if known := [token for token in tokens if token in ends]:
@@ -100,7 +105,7 @@ def _closing_token(answer: _Sample, special: Collection[str], ends: Collection[s
 
 
 def _next_marker(sample: _Sample, special: Collection[str]) -> str | None:
-    """The special token that begins the next turn, with any spaces before it."""
+    """Returns the special token that begins the next turn, with any spaces before it."""
     following = sample.between.removeprefix(sample.at_end)
     for token in _tokens_in(following, special)[:1]:
         spaces = following.partition(token)[0]

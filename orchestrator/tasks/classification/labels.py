@@ -11,9 +11,9 @@ from orchestrator.data.rows import shown
 from orchestrator.data.sources import Source
 from orchestrator.data.tally import Tally
 from orchestrator.spec.errors import DataError
-from orchestrator.spec.events import Listener, Notice
+from orchestrator.spec.events import Listener
 from orchestrator.spec.job import Job
-from orchestrator.tasks.encoders.classification import LabelCensus, spelling_of
+from orchestrator.tasks.classification.encoder import LabelCensus, spelling_of
 
 _NO_VALUE = {"n/a", "#n/a", "nan", "null", "?", "#ref!", "#value!"}
 _RARE = 20  # a label with so many times fewer rows than one that is spelled nearly alike may be a slip for it
@@ -22,6 +22,7 @@ _MOST_SUSPECTS_NAMED = 20
 
 
 def find_labels(job: Job, sources: Sequence[Source], cache: Cache, emit: Listener) -> list[str]:
+    """Reads all training rows, and returns their labels in the order of the head's outputs."""
     places: dict[str, str] = {}
     for source in sources:
         tally = encode_source(source, LabelCensus(), cache, in_this_process, emit).tally
@@ -30,7 +31,8 @@ def find_labels(job: Job, sources: Sequence[Source], cache: Cache, emit: Listene
         places = {label: source.describe(place) for label, place in tally.label_places.items()} | places
     first_spelt: dict[str, str] = {}
     for label, place in places.items():
-        if (other := first_spelt.setdefault(spelling_of(label), label)) != label:
+        other = first_spelt.setdefault(spelling_of(label), label)
+        if other != label:
             raise DataError(
                 f"the labels {shown(other)} ({places[other]}) and {shown(label)} ({place}) differ only in case or "
                 f"spaces. Spell them alike, or join them with data.label_map: {{{shown(label)}: {shown(other)}}}."
@@ -40,13 +42,13 @@ def find_labels(job: Job, sources: Sequence[Source], cache: Cache, emit: Listene
     return _in_order(set(places), job)
 
 
-def review_labels(labels: list[str], sources: Sequence[Source], train: Entry, cache: Cache, emit: Listener) -> None:
-    """Of the examples that are really trained on, after dropped and held-out rows."""
+def unlearned_labels(labels: list[str], sources: Sequence[Source], train: Entry, cache: Cache) -> Iterator[str]:
+    """Words a warning for the labels that no example has once rows have been dropped and held out."""
     trained = {number for batch in cache.batches(train) for number in batch["label"].unique().to_pylist()}
     if len(trained) == 1:
         raise _single_class(labels[trained.pop()], ", ".join(source.name for source in sources))
     if unseen := [label for number, label in enumerate(labels) if number not in trained]:
-        emit(Notice(message=f"No training row has the labels {listed(unseen)}, so they are not learned.", warning=True))
+        yield f"No training row has the labels {listed(unseen)}, so they are not learned."
 
 
 def likely_mistakes(sources: Sequence[Source], tallies: Sequence[Tally]) -> Iterator[str]:
@@ -61,9 +63,11 @@ def likely_mistakes(sources: Sequence[Source], tallies: Sequence[Tally]) -> Iter
         is_alone = count == 1 < largest
         if not is_alone and count * _RARE > largest and spelling_of(label) not in _NO_VALUE:
             continue
-        larger = [other for other, its_rows in rows.items() if its_rows >= (2 if is_alone else _RARE * count)]
-        is_named = len(suspects) < _MOST_SUSPECTS_NAMED and not label.isdecimal()
-        nearest = get_close_matches(label, larger, 1, _LEAST_LIKENESS) if is_named else []
+        nearest = []
+        if len(suspects) < _MOST_SUSPECTS_NAMED and not label.isdecimal():
+            fewest_rows = 2 if is_alone else _RARE * count
+            commoner = [other for other in rows if rows[other] >= fewest_rows]
+            nearest = get_close_matches(label, commoner, 1, _LEAST_LIKENESS)
         if is_alone or nearest or spelling_of(label) in _NO_VALUE:
             amount = "one row" if count == 1 else f"{count:,} rows"
             guess = f", perhaps {shown(nearest[0])}" if nearest else ""
@@ -86,7 +90,7 @@ def _single_class(label: str, place: str) -> DataError:
 
 
 def _in_order(found: set[str], job: Job) -> list[str]:
-    """That of a head that is there already, or of `data.label_map`; otherwise sorted."""
+    """Takes the order of a head that is there already, or of `data.label_map`. Otherwise it sorts them."""
     from orchestrator.models.config import load_config
     from orchestrator.models.heads import labels_in
     from orchestrator.models.trained_adapter import stored_labels
@@ -98,5 +102,6 @@ def _in_order(found: set[str], job: Job) -> list[str]:
     mapped = list(dict.fromkeys(map(str, (job.data.label_map or {}).values())))
     if found == set(mapped):
         return mapped
-    are_numbers = all(label.removeprefix("-").isdecimal() for label in found)
-    return sorted(found, key=int) if are_numbers else sorted(found)
+    if all(label.removeprefix("-").isdecimal() for label in found):
+        return sorted(found, key=int)
+    return sorted(found)

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from orchestrator.data.cache import key_of
 from orchestrator.data.chats import Chat, Message, is_piece, other_keys
 from orchestrator.data.rows import RowError, shown
-from orchestrator.tasks.encoders.chat_frame import Frame, frame_of
-from orchestrator.tasks.encoders.chat_reasoning import answer_after, closes_reasoning, opens_reasoning, with_reasoning
-from orchestrator.tasks.encoders.chat_rendering import OTHER_TEMPLATE, Dialect, Renderer, reasoning_of
-from orchestrator.tasks.encoders.chat_templates import RESERVED_VARIABLES
-from orchestrator.tasks.encoders.chat_tools import has_details, require_tools_placed, require_tools_whole, stand_ins
-from orchestrator.tasks.encoders.pieces import PieceError, Pieces, Slots, without_marks
+from orchestrator.tasks.encoders.chat.frame import Frame, frame_of
+from orchestrator.tasks.encoders.chat.pieces import PieceError, Pieces, Slots, without_marks
+from orchestrator.tasks.encoders.chat.reasoning import answer_after, closes_reasoning, opens_reasoning, with_reasoning
+from orchestrator.tasks.encoders.chat.rendering import OTHER_TEMPLATE, Dialect, Renderer, reasoning_of
+from orchestrator.tasks.encoders.chat.templates import RESERVED_VARIABLES
+from orchestrator.tasks.encoders.chat.tools import has_details, require_tools_placed, require_tools_whole, stand_ins
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _ANCHOR = "Qzanchor7"
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _TURNS_BETWEEN_LENGTH_CHECKS = 16
-_TURNS_IN_A_STRETCH = 16
+_TURNS_IN_A_SLICE = 16
 _MOST_OUTLINES = 1024
 
 
@@ -82,9 +82,14 @@ class ChatFormat:
         return [self._tokenizer.convert_tokens_to_ids(token) for token in self.frame.stops if token]
 
     def rendered(self, chat: Chat, is_overlong: Callable[[str], bool]) -> Rendered:
-        """Stops at a turn whose prompt `is_overlong`, as each turn costs a rendering of all before it."""
+        """Returns the texts to train on.
+
+        It stops at a turn whose prompt `is_overlong`, as each turn costs a rendering of all before it.
+        """
         self._require_options(chat.options or {})
-        pieces, passages, remarks = Pieces(chat), list[Passage](), set[str]()
+        pieces = Pieces(chat)
+        passages: list[Passage] = []
+        remarks: set[str] = set()
         shapes = [repr(message) for message in pieces.marked]
         for count, turn in enumerate(filter(None, chat.trained), start=1):  # turn 0 has no prompt
             try:
@@ -97,7 +102,8 @@ class ChatFormat:
                 remarks.add("tool_details")
             if opens_reasoning(prompt) and answer.lstrip().startswith("</think>"):
                 remarks.add("no_reasoning")
-            text, start = prompt + answer, len(prompt)
+            text = prompt + answer
+            start = len(prompt)
             if answer.startswith(self.frame.unprompted_header):
                 start += len(self.frame.unprompted_header)
             continues_the_last = bool(passages) and text.startswith(passages[-1].text, 0, start)
@@ -105,33 +111,36 @@ class ChatFormat:
             passages.append(Passage(text, [*earlier_spans, (start, len(text))]))
             if count % _TURNS_BETWEEN_LENGTH_CHECKS == 0 and is_overlong(text[:start]):
                 break
-            is_long = count == 2 * _TURNS_IN_A_STRETCH and len(chat.trained) > 3 * _TURNS_IN_A_STRETCH
-            if is_long and len(passages) == 1 and (whole := self._in_stretches(pieces, shapes, remarks)):
+            is_long = count == 2 * _TURNS_IN_A_SLICE and len(chat.trained) > 3 * _TURNS_IN_A_SLICE
+            if is_long and len(passages) == 1 and (whole := self._in_slices(pieces, shapes, remarks)):
                 passages = [whole]
                 break
         if passages and any(stop in message["content"] for message in chat.messages for stop in self.frame.stops):
             remarks.add("typed_stop")
         return Rendered(passages, remarks, self._unread(chat, passages))
 
-    def _in_stretches(self, pieces: Pieces, shapes: list[str], remarks: set[str]) -> Passage | None:
-        """A long chat in linear time, for a template that does not rewrite earlier turns. None if it does after all.
+    def _in_slices(self, pieces: Pieces, shapes: list[str], remarks: set[str]) -> Passage | None:
+        """Renders a long chat in linear time. Returns None if the template rewrites earlier turns.
 
-        Each stretch of turns is rendered as if it came right after the chat's first answer. Together they must give
+        Each slice of turns is rendered as if it came right after the chat's first answer. Together they must give
         the very text that the last turn has with all before it.
         """
         chat = pieces.chat
         answers = [turn for turn in chat.trained if turn and "tool_calls" not in chat.messages[turn]]
-        ends = sorted({turn + 1 for turn in (*answers[::_TURNS_IN_A_STRETCH], chat.trained[-1])})
-        head, learned = ends[0], set(chat.trained)
-        texts, spans, length = list[str](), list[tuple[int, int]](), 0
+        ends = sorted({turn + 1 for turn in (*answers[::_TURNS_IN_A_SLICE], chat.trained[-1])})
+        head = ends[0]
+        learned = set(chat.trained)
+        texts: list[str] = []
+        spans: list[tuple[int, int]] = []
+        length = 0
         with suppress(RowError):
             for start, end in pairwise([0, *ends]):
                 indices = [*range(min(start, head)), *range(start, end)]
                 trained = [position for position, index in enumerate(indices) if index in learned]
-                if len(trained) > 3 * _TURNS_IN_A_STRETCH:  # calls without an answer, at which a stretch could end
+                if len(trained) > 3 * _TURNS_IN_A_SLICE:  # calls without an answer, at which a slice could end
                     return None
-                stretch = chat._replace(messages=[chat.messages[index] for index in indices], trained=trained)
-                passages, of_stretch, _ = self.rendered(stretch, is_overlong=lambda _: False)
+                chat_slice = chat._replace(messages=[chat.messages[index] for index in indices], trained=trained)
+                passages, slice_remarks, _ = self.rendered(chat_slice, is_overlong=lambda _: False)
                 known = texts[0] if texts else ""
                 if len(passages) != 1 or not passages[0].text.startswith(known):
                     return None
@@ -139,13 +148,14 @@ class ChatFormat:
                 spans += [(first + shift, last + shift) for first, last in passages[0].spans if last > len(known)]
                 texts.append(passages[0].text[len(known) :])
                 length += len(texts[-1])
-                remarks |= of_stretch
+                remarks |= slice_remarks
             last_turn = self._turn(pieces, chat.trained[-1], self._known_outline(pieces, chat.trained[-1], shapes))
             if "".join(texts) == "".join(last_turn):
                 return Passage("".join(texts), spans)
         return None
 
     def _unread(self, chat: Chat, passages: list[Passage]) -> set[str]:
+        """Returns the options, and the keys of messages, that the template makes no use of."""
         unread = {name for name in chat.options or () if not self._renderer.reads(name)}
         for number, message in enumerate(chat.messages, start=1):
             for key in other_keys(message):
@@ -172,7 +182,7 @@ class ChatFormat:
                 )
 
     def _turn(self, pieces: Pieces, turn: int, outline: _Outline) -> tuple[str, str]:
-        """The prompt of a turn, and what the model is to write after it."""
+        """Returns the prompt of a turn, and what the model is to write after it."""
         chat = pieces.chat
         prompt, answer = self._split(chat.messages[: turn + 1], chat.tools, chat.options, outline.dialect)
         answer = answer.removesuffix(outline.trailer)
@@ -199,7 +209,7 @@ class ChatFormat:
         return outline
 
     def _outline(self, pieces: Pieces, turn: int) -> _Outline:
-        """In the first dialect in which the template has a place for every piece."""
+        """Outlines the turn in the first dialect in which the template has a place for every piece."""
         errors = []
         for dialect in self._renderer.dialects(pieces.marked[: turn + 1]):
             try:
@@ -209,7 +219,8 @@ class ChatFormat:
         raise max(errors, key=lambda error: error.placed if isinstance(error, PieceError) else -1)
 
     def _outline_in(self, dialect: Dialect, pieces: Pieces, turn: int) -> _Outline:
-        chat, messages = pieces.chat, pieces.marked[: turn + 1]
+        chat = pieces.chat
+        messages = pieces.marked[: turn + 1]
         prompt, answer = self._split(messages, stand_ins(chat.tools), chat.options, dialect)
         given, written = Slots.of(prompt), Slots.of(answer)
         pieces.require_placed(turn, given, written, self.frame.opening)
@@ -224,13 +235,14 @@ class ChatFormat:
         stops = [(tail.index(stop), stop) for stop in (*self.frame.stops, *self._ends) if stop and stop in tail]
         if not stops:
             closing = self.frame.after_call if "tool_calls" in messages[-1] else self.frame.after_answer
-            return _Outline(dialect, given, written, "", closing)
+            return _Outline(dialect, given, written, trailer="", closing=closing)
         start, stop = min(stops)
-        written.gaps[-1], trailer = tail[: start + len(stop)], tail[start + len(stop) :]
-        return _Outline(dialect, given, written, trailer, "")
+        end = start + len(stop)
+        written.gaps[-1] = tail[:end]
+        return _Outline(dialect, given, written, trailer=tail[end:], closing="")
 
     def _split(self, messages: list[Message], tools: Any, options: Any, dialect: Dialect) -> tuple[str, str]:
-        """The prompt of the last message, and all that the template writes for that message."""
+        """Returns the prompt of the last message, and all that the template writes for that message."""
         reasoning = reasoning_of(messages[-1])
         is_put_back = dialect.reasoning == "around the template"
         may_close = self._renderer.knows_think_tags or is_put_back

@@ -1,24 +1,76 @@
 """The `text` task: documents are joined with end tokens and cut into blocks."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 from tokenizers import Encoding
 
 from orchestrator.data.cache import key_of
+from orchestrator.data.encoding import Encoder
 from orchestrator.data.examples import ORIGINS
 from orchestrator.data.excerpts import Excerpt, excerpts
-from orchestrator.data.rows import Row
+from orchestrator.data.layouts import Layouts
+from orchestrator.data.layouts.records import Layout, LayoutRequest, LayoutRules, Names
+from orchestrator.data.rows import Cells, Row
 from orchestrator.data.tally import Tally
 from orchestrator.spec.errors import JobError
+from orchestrator.spec.job import Job
+from orchestrator.tasks.definition import PROMPTS, TaskDefinition
+from orchestrator.tasks.encoders import ModelInputs
 from orchestrator.tasks.encoders.common import CAUSAL_SCHEMA, origin, screen, vetted
-from orchestrator.tasks.encoders.limits import Limits
+from orchestrator.tasks.encoders.limits import BLOCK_LENGTH, Limits, length_limit
 from orchestrator.tasks.encoders.tokens import Tokens, token_at
+from orchestrator.tasks.guessing import Columns, Guess
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from orchestrator.tasks.base import Objective
 
 _ORIGINS_TYPE = CAUSAL_SCHEMA.field(ORIGINS).type
 _DOCUMENT_SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), ORIGINS: _ORIGINS_TYPE.value_type})
+
+
+def _document_layout(request: LayoutRequest, names: Names) -> Layout:
+    template = request.template("text")
+    fill = template.bind(names)
+
+    def read(cells: Cells) -> str | Excerpt:
+        if isinstance(cells.get("text"), Excerpt):
+            return cells["text"]
+        return fill(cells)
+
+    return Layout("text", read, template.columns(names))
+
+
+class Text(TaskDefinition):
+    layout = LayoutRules("text", _document_layout, reads_whole_files=True)
+
+    def encoder(self, job: Job, inputs: ModelInputs) -> Encoder:
+        if inputs.config.is_encoder_decoder:
+            raise JobError(
+                f"{job.model.path} is an encoder-decoder model, which needs a source for each target and cannot "
+                "learn plain text. Use task: sft, or a decoder-only model."
+            )
+        return TextEncoder(Tokens(inputs.tokenizer), inputs.limits, length_limit(job, inputs.config) or BLOCK_LENGTH)
+
+    def objective(self, job: Job, config: "PreTrainedConfig", packing: bool) -> "Objective":
+        from orchestrator.tasks.next_token import next_token
+
+        return next_token(config, packing)
+
+    def guesses(self, columns: Columns) -> Iterator[Guess]:
+        if columns.fit(self.layout):
+            yield Guess(0, {})  # the other tasks' files often have a column of this name too
+
+    def prediction_layouts(self, job: Job, keys: dict[str, Any], has_chat_template: bool) -> Layouts:
+        """A row's text is the prompt that the model continues."""
+        return Layouts(PROMPTS, {"prompt": keys.get("text", "{text}")}, has_chat_template, needs_labels=False)
+
+
+DEFINITION = Text()
 
 
 class TextEncoder:
@@ -37,14 +89,19 @@ class TextEncoder:
         self.identity = key_of("text", tokens.identity, limits.vocabulary, max_length)
 
     def encode(self, rows: Sequence[Row], records: Sequence[Any], tally: Tally) -> pa.RecordBatch:
-        """One run of tokens for each row. Only `finish` knows where the blocks begin."""
-        documents, contents = [], []
+        """Gives one run of tokens for each row. Only `finish` knows where the blocks begin."""
+        documents = []
+        contents = []
         for row, record in zip(rows, records, strict=True):
             if isinstance(record, str) and not record.strip():
                 tally.note("empty", row.place)
                 continue
-            parts = [record] if isinstance(record, Excerpt) else list(excerpts([record]))
-            text = "".join(record) if isinstance(record, Excerpt) else record
+            if isinstance(record, Excerpt):
+                parts = [record]
+                text = "".join(record)
+            else:
+                parts = list(excerpts([record]))
+                text = record
             screen(text, row, tally)
             documents.append(parts)
             contents.append((row, text))
@@ -60,7 +117,9 @@ class TextEncoder:
 
     def _own_ids(self, excerpt: Excerpt, encoding: Encoding) -> list[int]:
         """Leaves out the tokens of the context. Context that shares a token with the text cannot be used."""
-        start, shares_first = token_at(encoding, len(excerpt.before)) if excerpt.before else (0, False)
+        start, shares_first = 0, False
+        if excerpt.before:
+            start, shares_first = token_at(encoding, len(excerpt.before))
         end, shares_last = len(encoding), False
         if excerpt.after:
             end, shares_last = token_at(encoding, len(excerpt.before) + len(excerpt.text))
@@ -70,13 +129,18 @@ class TextEncoder:
         return self._own_ids(narrower, self._tokens.encode(["".join(narrower)])[0])
 
     def _framed(self, excerpt: Excerpt, ids: list[int]) -> list[int]:
-        prefix = [] if excerpt.before else self._tokens.missing_prefix(ids)
-        is_ended = excerpt.after or ids[-1:] == [self._tokens.end]
-        return prefix + ids + ([] if is_ended else [self._tokens.end])
+        """Adds the start tokens to a document's first excerpt, and the end token to its last."""
+        is_ended = ids[-1:] == [self._tokens.end]
+        if not excerpt.before:
+            ids = self._tokens.missing_prefix(ids) + ids
+        if not (excerpt.after or is_ended):
+            ids = [*ids, self._tokens.end]
+        return ids
 
     def finish(self, batches: Iterable[pa.RecordBatch], tally: Tally) -> Iterator[pa.RecordBatch]:
         ids = np.empty(0, np.int32)  # what has not yet filled a block
-        origins, starts = pa.array([], _ORIGINS_TYPE.value_type), np.empty(0, np.int64)  # the rows that begin in it
+        origins = pa.array([], _ORIGINS_TYPE.value_type)  # the rows that begin in it
+        starts = np.empty(0, np.int64)  # where each of them begins
         for batch in vetted(batches, self._tokens, self._limits, tally):
             runs = batch["input_ids"]
             origins = pa.concat_arrays([origins, batch[ORIGINS]])

@@ -1,4 +1,4 @@
-"""The `classification` task: a text, and the number of its label."""
+"""Encodes a text with the index of its label."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from orchestrator.data.examples import shard_schema
 from orchestrator.data.rows import Row, RowError, shown
 from orchestrator.data.tally import Tally
 from orchestrator.spec.data import DataSpec
-from orchestrator.spec.task import MOST_LABELS
+from orchestrator.spec.task_kinds import MOST_LABELS
 from orchestrator.tasks.encoders.common import batch_of, origin, screen, vetted
 from orchestrator.tasks.encoders.limits import Fitting, Limits
 from orchestrator.tasks.encoders.tokens import Tokens
@@ -22,21 +22,26 @@ SCHEMA = shard_schema(input_ids=pa.int32()).append(pa.field("label", pa.int32())
 class ClassificationEncoder:
     joins_rows = False
 
-    def __init__(self, tokens: Tokens, limits: Limits, spec: DataSpec, labels: list[str], closed: bool) -> None:
-        """A text that is `closed` ends in the end token, where an encoder-decoder model's head reads it."""
-        self._tokens, self._limits, self._fitting = tokens, limits, Fitting.of(spec, limits)
+    def __init__(self, tokens: Tokens, limits: Limits, spec: DataSpec, labels: list[str], needs_end: bool) -> None:
+        """With `needs_end`, each text ends in the end token, where an encoder-decoder model's head reads it."""
+        self._tokens = tokens
+        self._limits = limits
+        self._fitting = Fitting.of(spec, limits)
         self._numbers = {label: number for number, label in enumerate(labels)}
-        self._suffix = tokens.suffix or [tokens.end] * closed
-        self.identity = key_of("classification", tokens.identity, limits.vocabulary, self._fitting, labels, closed)
+        self._suffix = tokens.suffix
+        if needs_end and not self._suffix:
+            self._suffix = [tokens.end]
+        self.identity = key_of("classification", tokens.identity, limits.vocabulary, self._fitting, labels, needs_end)
 
     def encode(self, rows: Sequence[Row], records: Sequence[Any], tally: Tally) -> pa.RecordBatch:
         for row, record in zip(rows, records, strict=True):
             screen(record.text, row, tally)
-        examples, encodings = [], self._tokens.encode([record.text for record in records], tally)
+        encodings = self._tokens.encode([record.text for record in records], tally)
+        examples = []
         for row, (text, label), encoding in zip(rows, records, encodings, strict=True):
             number = 0 if label is None else self._number(label, row, tally)
             opened = self._tokens.missing_prefix(encoding.ids) + encoding.ids
-            ids = opened + self._suffix or [self._tokens.end]
+            ids = (opened + self._suffix) or [self._tokens.end]
             tally.lengths[len(ids)] += 1
             if not self._fitting.keeps(len(ids), row.place, tally):
                 continue
@@ -82,5 +87,5 @@ class LabelCensus:
 
 
 def spelling_of(label: str) -> str:
-    """The same for labels that differ only in case or spaces."""
+    """Returns the same text for labels that differ only in case or spaces."""
     return "".join(folded(label).split())
