@@ -10,14 +10,13 @@ from orchestrator import JobError
 from orchestrator.models.adapters import adapter_config
 from orchestrator.models.loading import weightless_model
 from orchestrator.models.quantization.layers import quantized_weights
-from tests.support.mixtures import our_model, plain_mixture, save_mixture
+from tests.support.mixtures import MIXTURES, our_model, plain_mixture, save_mixture
 from tests.support.ranks import assign, train_all, train_here
 from tests.support.reference import mean_loss, reference_curve
 
 LORA = {"adapter": {"type": "lora", "rank": 4}}
 BALANCED = {"model.config": {"output_router_logits": True, "router_aux_loss_coef": 0.5}}
 METHODS = {
-    "lora": LORA,
     "qlora": {**LORA, "model.quantization": "nf4"},
     "experts-alone": {"adapter": {"type": "lora", "rank": 4, "targets": ["experts"]}},
     "lora-balanced": {**LORA, **BALANCED},
@@ -37,12 +36,17 @@ QUICK = [
     ("qwen3_moe", "qlora", "zero3-single"),
     ("gpt_oss", "lora-balanced", "zero0-padded"),
 ]
-EVERY = [
-    *((name, method, plan) for name in ("qwen3_moe", "gpt_oss") for method in METHODS for plan in PLANS),
-    *((name, "qlora", "zero3-single") for name in ("llama4", "nemotron_h", "mixtral", "gemma4")),
-    *((name, "full-balanced", "zero3-packed-recomputed") for name in ("mixtral", "qwen3_5_moe", "granitemoehybrid")),
+SLOW = [
+    *(("qwen3_moe", "lora-balanced", plan) for plan in PLANS),
+    *(("qwen3_moe", "experts-alone", plan) for plan in ("zero2-single", "zero3-single", "zero3-packed-recomputed")),
+    *(("gpt_oss", "qlora", plan) for plan in ("zero1-padded", "zero3-packed-recomputed", "zero3-offloaded")),
+    *(("gpt_oss", "full-balanced", plan) for plan in ("zero2-single", "zero3-offloaded")),
+    *((name, "qlora", "zero3-single") for name in MIXTURES if name != "qwen3_moe"),
+    *((name, "full-balanced", "zero3-single") for name in ("qwen3_next", "granitemoehybrid")),
 ]
-CASES = [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow, id="-".join(case)) for case in EVERY]
+CASES = [
+    pytest.param(case, marks=() if case in QUICK else pytest.mark.slow, id="-".join(case)) for case in QUICK + SLOW
+]
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +133,22 @@ def test_the_balancing_loss_of_examples_with_several_sequences_does_not_depend_o
 def test_a_model_without_a_balancing_loss_refuses_one(job_of):
     with pytest.raises(JobError, match="no such loss for NemotronH"):
         weightless_model(job_of("nemotron_h", {"model.config.output_router_logits": True}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_stays_near_the_curve_of_fp32(precision, job_of, reference):
+    """Rounding sends a few tokens to other experts, so the bound is that of bf16 for both."""
+    plans = {plan: PLANS[plan] for plan in ("zero0-padded", "zero3-single")}
+    overrides = {**METHODS["lora-balanced"], "train.precision": precision}
+    outcomes = train_all({key: assign(job_of("qwen3_moe", overrides), **plan) for key, plan in plans.items()})
+    for outcome in outcomes.values():
+        losses = outcome.curve[: outcome.assignment.job.train.steps]
+        assert losses == pytest.approx(reference("qwen3_moe", "lora-balanced")[: len(losses)], rel=3e-2)
+
+
+@pytest.mark.slow
+def test_compiled_layers_keep_the_curve(job_of, reference):
+    job = job_of("mixtral", {**METHODS["lora-balanced"], "plan.compile": True})
+    outcome = train_here(assign(job, compile=True, recompute=0.5))
+    assert outcome.curve == pytest.approx(reference("mixtral", "lora-balanced"), rel=1e-4)

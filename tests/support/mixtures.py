@@ -17,8 +17,9 @@ MIXTURES = {
     "qwen3_next": {},
     "qwen3_5_moe": {},
     "granitemoehybrid": {},
-    "deepseek_v3": {},
+    "deepseek_v3": {"num_hidden_layers": 3},  # with 20 targets or more, PEFT shortens their names
     "glm4_moe": {},
+    "lfm2_moe": {},
     "gemma4": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
 }
 """Changes to the published models' settings. The first four have one layout of experts each."""

@@ -14,11 +14,15 @@ from orchestrator.models.experts.products import GroupedProducts
 from orchestrator.models.experts.structure import expert_matrices, router_parts
 from orchestrator.models.kernel_api.self_check import Probe
 from orchestrator.models.kernels.experts import compare_grouped_products, multiply_at_once
+from orchestrator.models.layout import Layout
 from orchestrator.models.loading import ModelLoader, weightless_model
 from orchestrator.models.merging import merged_tensors
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.quantization.weight import QuantizedWeight
+from orchestrator.models.saving import save_model
+from orchestrator.models.tensor_files import LazyTensor
 from orchestrator.spec.events import ignore
+from orchestrator.storage.location import Location
 from tests.support.mixtures import mixture_names, our_model, plain_lora, plain_mixture, save_mixture
 
 TOKENS = torch.arange(40, 100, 2).view(2, -1)
@@ -78,6 +82,24 @@ def test_an_adapter_of_plain_peft_gives_its_logits_and_gradients_and_merges(name
     tensors = merged_tensors(ModelLoader(job.with_defaults(), ignore))
     merged.load_state_dict({key: tensor.read() for key, tensor in tensors.items()}, strict=False)
     torch.testing.assert_close(merged(TOKENS).logits, plain(TOKENS).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", mixture_names())
+def test_the_default_adapter_loads_in_plain_peft_and_in_transformers(name, job_of, mixture, tmp_path):
+    job = job_of(name, {"adapter": {"type": "lora", "rank": 3, "dropout": 0.1}})
+    ours = our_model(job).eval()
+    base_logits = ours(input_ids=TOKENS).logits
+    torch.testing.assert_close(base_logits, plain_mixture(mixture(name), name)(TOKENS).logits, rtol=1e-4, atol=1e-4)
+    for weight in ours.parameters():
+        if weight.requires_grad:
+            weight.detach().normal_(std=0.1)
+    save_model(ours, job.model, Layout(), Location(str(tmp_path)), LazyTensor.of, writes=True)
+
+    in_peft = peft.PeftModel.from_pretrained(plain_mixture(mixture(name), name), tmp_path)
+    in_transformers = plain_mixture(mixture(name), name)
+    in_transformers.load_adapter(str(tmp_path))
+    for plain in (in_peft, in_transformers):
+        torch.testing.assert_close(plain(TOKENS).logits, ours(input_ids=TOKENS).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
