@@ -187,15 +187,25 @@ class Forecaster:
         stored_size = 5 if drawn else getattr(stored_dtype, "itemsize", 4)  # drawn in fp32, and checked with a mask
         kept = 0
         peak = Usage()
-        for weight, elements in zip(sharding.inventory.weights, self.traced_model.stored_elements, strict=True):
+        most_read = 0
+        traced_model = self.traced_model
+        stored = zip(
+            sharding.inventory.weights, traced_model.stored_elements, traced_model.stay_as_published, strict=True
+        )
+        for weight, elements, stays_as_published in stored:
+            if stays_as_published:  # its codes and scales are copied into one parameter
+                read = converted = weight.nbytes
+            else:
+                read, converted = stored_size * elements, sharding.itemsize * elements
+            most_read = max(most_read, read + converted)
             kept += sharding.kept_of(weight)
             passing = weight.nbytes if sharding.plan.zero == 3 else 0
-            if not self.device.has_own_memory and stored_size * elements != weight.nbytes:
-                passing += stored_size * elements  # it is converted in a copy
+            is_copied = stays_as_published or read != weight.nbytes
+            if is_copied and not self.device.has_own_memory:
+                passing += read
             if kept + passing > peak.total:
                 peak = Usage(weights=kept, buffers=passing)
-        on_device = largest_of([sharding.setup(), peak])
-        return on_device, (stored_size + sharding.itemsize) * max(self.traced_model.stored_elements)
+        return largest_of([sharding.setup(), peak]), most_read
 
 
 def _answered(shape: Shape, new_tokens: int) -> Shape:

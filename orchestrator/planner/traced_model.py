@@ -115,6 +115,11 @@ class TracedModel:
             (quantized[weight].shape if weight in quantized else weight.shape).numel() for weight in model.parameters()
         ]
         """Of each weight before quantization."""
+        self.stay_as_published = [
+            weight in quantized and quantized[weight].is_published for weight in model.parameters()
+        ]
+        """Of each weight, whether it is read and held in the quantized format that it is published in."""
+        self.is_quantized = bool(quantized)
         self.untraceable: str | None = None
         """Why its timelines are only a rule of thumb, if they are."""
         self._tracer = Tracer(self._network, self._layers, repeats_keys=self.has_own_attention)

@@ -12,13 +12,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import orchestrator
-from orchestrator import JobError
+from orchestrator import JobError, Plan
 from orchestrator.models.bitsandbytes_import import import_bitsandbytes
 from orchestrator.models.loading import ModelLoader, weightless_model
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.quantize import quantized_by_name
+from orchestrator.planner.choose import can_be_compiled
 from orchestrator.planner.traced_model import RowShape, TracedModel
 from orchestrator.spec.events import Notice, ignore
+from tests.support.memory import MODELS, Case, measure
+from tests.support.planning import bare_job, gpus, problem_of, save_config, sizes_of
 from tests.support.published import PUBLISHED, load_published, save_published
 from tests.support.quantized import FORMS, change_config, save_quantized
 from tests.support.ranks import assign, checkpoint_of, train_all, train_here
@@ -144,6 +147,34 @@ def test_the_planner_traces_the_dequantization(case, saved, job_on):
     traced = TracedModel(job_on(saved(*case).folder).with_defaults())
     traced.training((RowShape(16, 0, 8),), 0.0, "cpu")
     assert traced.untraceable is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "zero"), [("fp8-128", 0), ("int4", 0), ("nf4-unsloth", 3)])
+def test_a_run_takes_the_memory_that_was_predicted(form, zero, tiny_model, tmp_path):
+    folder = save_quantized(tmp_path, tiny_model("llama", **MODELS["llama-7"]), form).folder
+    case = Case("llama-7", "lora", zero, workers=2 if zero else 1, rows=1, length=128)
+    result = measure(case, folder, tmp_path / "case")
+    print(form, result, result.error)
+    assert -0.01 <= result.error <= 0.10
+
+
+@pytest.mark.slow
+def test_gpt_oss_20b_is_planned_with_its_experts_in_mxfp4(shared):
+    answer = orchestrator.plan(bare_job(shared / "reference/architectures/gpt-oss-20b", {"adapter": "ia3"}), gpu="H100")
+    in_experts = 24 * 32 * 3 * 2880 * 2880
+    others = answer.parameters - in_experts
+    print(answer)
+    assert answer.memory.parts["weights"] == pytest.approx(in_experts * 4.25 / 8 + others * 2, rel=0.01)
+
+
+def test_a_quantized_base_is_not_compiled_unasked(tmp_path):
+    def is_compiled(**changes):
+        job = bare_job(save_config(tmp_path, **changes), {"adapter": "lora", "train.precision": "bf16"}).with_defaults()
+        hardware, sizes = gpus("A100"), sizes_of([16] * 8)
+        return can_be_compiled(problem_of(job, hardware, 1, sizes), Plan(micro_batch=1, micro_batch_tokens=16))
+
+    assert is_compiled() and not is_compiled(quantization_config=FORMS["int4"].config)
 
 
 def test_a_model_that_transformers_quantized_and_saved_gives_its_logits(job_on, tiny_model, tmp_path):

@@ -149,6 +149,7 @@ FORMS = {
     "fp8-block": _fp8_blocks_form(8),
     # Its blocks divide no tiny model's widths, as 128 does not divide the 576 of DeepSeek-V3's `kv_a_proj_with_mqa`.
     "fp8-ragged": _fp8_blocks_form(28),
+    "fp8-128": _fp8_blocks_form(128),
     "fp8-tensor": Form(
         {
             "quant_method": "fp8",
