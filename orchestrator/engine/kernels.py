@@ -11,7 +11,7 @@ from orchestrator.models.kernel_api.kernel import Kernel, Setting
 from orchestrator.models.kernel_api.self_check import Probe
 from orchestrator.models.kernels.table import candidates, features_of, install, optional_kernels
 from orchestrator.models.network import Network
-from orchestrator.models.packing import prepare_for_packing
+from orchestrator.models.self_check import prepare_for_packing
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.kernels import INSTALL_FUSED

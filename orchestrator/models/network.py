@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from orchestrator.models.attention import attend_one_by_one, packed_inputs, unpacked_inputs
 from orchestrator.models.heads import is_classifier
-from orchestrator.models.packing import attend_one_by_one, causal_mask, packed_inputs
 from orchestrator.models.scorer import TokenScorer
 
 Result = TypeVar("Result")
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 class Network(nn.Module):
     def __init__(self, model: PreTrainedModel, has_dropout: bool = True) -> None:
-        """An adapter's dropout is the user's own wish, and stays even where the model's is off."""
+        """Without `has_dropout` the model's own dropout is off. An adapter's is the user's wish, and stays."""
         super().__init__()
         self.model = model
         self._has_dropout = has_dropout
@@ -28,7 +28,8 @@ class Network(nn.Module):
         """It takes effect at the next call of `recompute`."""
         if not self.classifies:
             self.scorer = TokenScorer(model)
-            self._head_name = next(name for name, it in model.named_modules() if it is model.get_output_embeddings())
+            head = model.get_output_embeddings()
+            self._head_name = next(name for name, module in model.named_modules() if module is head)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -43,34 +44,37 @@ class Network(nn.Module):
         return compute(self)
 
     def hidden_states(self, **inputs: Any) -> torch.Tensor:
-        """What the model would give its head, for every position."""
+        """Gives what the model would give its head: [batch, tokens, hidden size]."""
         any_input = next(value for value in inputs.values() if isinstance(value, torch.Tensor))
-        if inputs.keys() == {"input_ids"} and (mask := causal_mask(self.model, any_input)) is not None:
-            inputs["attention_mask"] = mask
+        if inputs.keys() == {"input_ids"}:
+            inputs = unpacked_inputs(self.model, any_input)
+        if self.classifies:
+            return self.model.base_model(**inputs, use_cache=False)[0]
         return self.without_head(any_input.new_zeros(1), inputs)[0]
 
     def packed_hidden_states(self, input_ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        """For one row that holds examples of these lengths."""
-        inputs = packed_inputs(self.model, input_ids, lengths, self.attend)
-        return self.model.base_model(**inputs, use_cache=False)[0] if self.classifies else self.hidden_states(**inputs)
+        """Does the same for one row, [1, tokens], that holds examples of these lengths."""
+        return self.hidden_states(**packed_inputs(self.model, input_ids, lengths, self.attend))
 
     def attend(self, *operands: Any) -> torch.Tensor:
-        """Attention within each packed example. A kernel may take its place."""
+        """Attends within each packed example. A kernel may take its place."""
         return attend_one_by_one(*operands)
 
     def class_logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        """A classifier's, in fp32, for texts that are padded on the right."""
-        model, inputs = self.model, {"input_ids": input_ids, "attention_mask": attention_mask}
+        """Gives a classifier's logits, [batch, labels] in fp32, for texts that are padded on the right."""
+        model = self.model
+        inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": attention_mask}
         if not (model.config.is_encoder_decoder and hasattr(model, "classification_head")):
-            return model(
-                **inputs, **{"use_cache": False} if getattr(model.config, "use_cache", None) else {}
-            ).logits.float()
+            if getattr(model.config.get_text_config(), "use_cache", None):
+                inputs["use_cache"] = False
+            return model(**inputs).logits.float()
         # Their own forward pass looks for end tokens, and fails if one text has more of them than another.
-        shifted = {"decoder_input_ids": model._shift_right(input_ids)} if hasattr(model, "_shift_right") else {}
-        hidden = model.base_model(**inputs, **shifted, use_cache=False)[0]
-        return model.classification_head(
-            hidden[torch.arange(len(hidden), device=hidden.device), attention_mask.sum(dim=1) - 1]
-        ).float()
+        if hasattr(model, "_shift_right"):
+            inputs["decoder_input_ids"] = model._shift_right(input_ids)
+        hidden = model.base_model(**inputs, use_cache=False)[0]
+        rows = torch.arange(len(hidden), device=hidden.device)
+        last_tokens = attention_mask.sum(dim=1) - 1
+        return model.classification_head(hidden[rows, last_tokens]).float()
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -81,7 +85,7 @@ class Network(nn.Module):
         return marked or [module for module in self.model.modules() if type(module).__name__ in blocks]
 
     def recompute(self, share: float) -> None:
-        """Activation checkpointing, for the first layers only: the last ones give their memory back soonest."""
+        """Sets gradient checkpointing on this share of the layers. The last ones give their memory back soonest."""
         layers = self.layers()
         for layer in layers:
             vars(layer).pop("forward", None)

@@ -6,10 +6,17 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 _LOGITS_IN_A_CHUNK = 2**24
 _FEWEST_TOKENS_IN_A_CHUNK = 256  # fewer would leave a GPU waiting for the head's weights
+
+
+def _logit_scale(config: PreTrainedConfig) -> float:
+    """Configs have several names for it. `verify` refuses a model whose logits are scaled in another way."""
+    factor = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+    divisor = getattr(config, "logits_scaling", None) or 1
+    return factor / divisor
 
 
 class TokenScorer(nn.Module):
@@ -17,15 +24,17 @@ class TokenScorer(nn.Module):
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        head, config = model.get_output_embeddings(), model.config.get_text_config()
-        self.weight, self.bias = head.weight, head.bias
+        head = model.get_output_embeddings()
+        config = model.config.get_text_config()
+        self.weight = head.weight
+        self.bias = head.bias
         # A head that rounds its input and its weights, as HGRN-Bit's does, gives the two as they are multiplied.
         self._operands = getattr(type(head), "operands", None)
         self.norm_weight = head.norm.weight if self._operands else None
         self.vocabulary: int = head.out_features
         self.chunk_tokens = max(_FEWEST_TOKENS_IN_A_CHUNK, _LOGITS_IN_A_CHUNK // self.vocabulary)
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._cap = getattr(config, "final_logit_softcapping", None)
+        self._scale = _logit_scale(config)
+        self._cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         self._offset = lambda: getattr(model, "final_logits_bias", None)
 
     @property
@@ -34,7 +43,7 @@ class TokenScorer(nn.Module):
         return next(self.parameters()).dtype
 
     def forward(self, hidden: torch.Tensor, targets: torch.Tensor, summed: bool = False) -> torch.Tensor:
-        """The log-probability, in fp32, of each target given the hidden state in its row; or their sum."""
+        """Takes [tokens, hidden size] and [tokens]. Gives each target's log-probability in fp32, or their sum."""
         scores = self._recomputing(hidden, targets)
         return scores.sum() if summed else scores
 
@@ -45,9 +54,9 @@ class TokenScorer(nn.Module):
         return not is_altered and self.bias is None and self._offset() is None
 
     def _recomputing(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        hidden, weight = (
-            self._operands(hidden, self.weight, self.norm_weight) if self._operands else (hidden, self.weight)
-        )
+        weight = self.weight
+        if self._operands:
+            hidden, weight = self._operands(hidden, weight, self.norm_weight)
         score = partial(self._score, weight)
         *earlier, last = zip(hidden.split(self.chunk_tokens), targets.split(self.chunk_tokens), strict=True)
         scores = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
@@ -55,7 +64,7 @@ class TokenScorer(nn.Module):
         return torch.cat([*scores, score(*last)])
 
     def after_head(self, logits: torch.Tensor) -> torch.Tensor:
-        """What some architectures do to the head's output."""
+        """Does what some architectures do to the head's output."""
         if self._scale != 1:
             logits = logits * self._scale
         if self._cap:

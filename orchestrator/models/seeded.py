@@ -25,7 +25,7 @@ def seeded_by_name(seed: int, name: str) -> Iterator[None]:
 def random_weights(
     twin: PreTrainedModel, seed: int, only: Container[str] | None = None
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each parameter as the architecture itself would draw it.
+    """Yields each parameter as the architecture itself would draw it.
 
     `twin` is a spare fp32 skeleton. Only one of its parameters is real at a time, so the initialisers, which also
     write to their neighbours, draw random numbers for that one alone.
@@ -49,9 +49,12 @@ def random_weights(
 
 def _initialise(model: PreTrainedModel, path: str) -> None:
     """Runs the initialisers of a module and then of its ancestors, in the order of `initialize_weights`."""
-    lineage = [(model, model)]
+    module = nearest_model = model
+    lineage = [(module, nearest_model)]
     for part in filter(None, path.split(".")):
-        module = lineage[-1][0].get_submodule(part)
-        lineage.append((module, module if isinstance(module, PreTrainedModel) else lineage[-1][1]))
+        module = module.get_submodule(part)
+        if isinstance(module, PreTrainedModel):
+            nearest_model = module
+        lineage.append((module, nearest_model))
     for module, nearest_model in reversed(lineage):
         nearest_model._init_weights(module)

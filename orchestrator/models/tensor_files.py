@@ -38,12 +38,13 @@ class LazyTensor(NamedTuple):
 
 
 def safetensors_blocks(tensors: Mapping[str, LazyTensor]) -> Iterator[memoryview]:
-    """The bytes of the file, in order."""
+    """Yields the bytes of the file, in order."""
     widest_first = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, tensor in widest_first:
-        extent = [offset, offset := offset + tensor.nbytes]
+        extent = [offset, offset + tensor.nbytes]
+        offset += tensor.nbytes
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": extent}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -54,7 +55,7 @@ def safetensors_blocks(tensors: Mapping[str, LazyTensor]) -> Iterator[memoryview
 
 
 class TensorFile:
-    """Reads stretches of flat tensors."""
+    """Reads slices of flat tensors."""
 
     def __init__(self, location: Location) -> None:
         self._file = location.open()

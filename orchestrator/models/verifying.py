@@ -12,7 +12,6 @@ from torch import nn
 
 from orchestrator.models.heads import decoder_head
 from orchestrator.models.network import Network
-from orchestrator.models.packing import packed_inputs
 from orchestrator.spec.errors import JobError
 
 Tensor = torch.Tensor
@@ -49,25 +48,25 @@ def _leaks(outputs: Callable[[Tensor], Tensor], hidden: Tensor, unrelated: Tenso
 
 
 def _differ(network: Network, expected: Tensor, found: Tensor) -> bool:
-    """For outputs of unequal shapes, whose rounding differs. It finds only gross faults in half precision."""
+    """Compares outputs of unequal shapes, whose rounding differs. It finds only gross faults in half precision."""
     rounding = torch.finfo(next(network.parameters()).dtype).eps
     return bool((expected - found).float().norm() > max(1e-3, 30 * rounding) * max(1, expected.float().norm()))
 
 
 def _some_tokens(network: Network, changed: Tensor) -> Tensor:
-    """Tokens in the shape of the mask, and others where it is true."""
+    """Gives tokens in the shape of the mask, and others where it is true."""
     numbers = torch.arange(changed.numel(), device=changed.device).view(changed.shape)
     return (3 + 2 * numbers + changed) % network.model.config.get_text_config().vocab_size
 
 
 def _in_watched_and_other_rows(columns: list[bool], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Two masks of [2 × watched, length], which mark those columns in the first half of the rows and in the second."""
+    """Gives two masks, [2 × watched, tokens], of those columns in the first half of the rows and in the second."""
     is_watched = (torch.arange(2 * _WATCHED, device=device) < _WATCHED)[:, None]
     marked = torch.tensor(columns, device=device)
     return marked & is_watched, marked & ~is_watched
 
 
-def _writer_inputs(network: Network, tokens: Tensor) -> dict[str, Tensor]:
+def _decoder_inputs(network: Network, tokens: Tensor) -> dict[str, Tensor]:
     if network.model.config.is_encoder_decoder:
         return {"input_ids": torch.zeros_like(tokens), "decoder_input_ids": tokens}
     return {"input_ids": tokens}
@@ -75,7 +74,7 @@ def _writer_inputs(network: Network, tokens: Tensor) -> dict[str, Tensor]:
 
 def _verify_logits(network: Network, device: torch.device) -> None:
     probe = torch.linspace(-50, 50, network.scorer.vocabulary, device=device)
-    _, logits = network.without_head(probe, _writer_inputs(network, torch.tensor([[0, 1]], device=device)))
+    _, logits = network.without_head(probe, _decoder_inputs(network, torch.tensor([[0, 1]], device=device)))
     expected = network.scorer.after_head(probe.to(network.scorer.dtype))
     if not torch.allclose(logits.flatten().float(), expected.flatten().float(), rtol=0.02, atol=1e-3):
         name = type(network.model).__name__
@@ -84,7 +83,7 @@ def _verify_logits(network: Network, device: torch.device) -> None:
 
 def _verify_causal(network: Network, device: torch.device) -> None:
     def first_positions(changed: Tensor) -> Tensor:
-        inputs = _writer_inputs(network, _some_tokens(network, changed))
+        inputs = _decoder_inputs(network, _some_tokens(network, changed))
         return network.without_head(torch.zeros(1, device=device), inputs)[0][:_WATCHED, 0]
 
     if _leaks(first_positions, *_in_watched_and_other_rows([False, True], device)):
@@ -94,20 +93,20 @@ def _verify_causal(network: Network, device: torch.device) -> None:
 
 def _verify_packing(network: Network, device: torch.device) -> None:
     """The row holds examples of two tokens. Each watched one follows one that is changed. The control is last."""
-    model, lengths = network.model, torch.full((3 * _WATCHED,), 2)
+    lengths = torch.full((3 * _WATCHED,), 2)
     example = torch.arange(len(lengths), device=device).repeat_interleave(2)[None]
     is_control = example >= 2 * _WATCHED
     is_watched = ~is_control & (example % 2 == 1)
 
     def watched(changed: Tensor) -> Tensor:
-        inputs = packed_inputs(model, _some_tokens(network, changed), lengths, network.attend)
-        return model.base_model(**inputs, use_cache=False)[0][is_watched].unflatten(0, (_WATCHED, 2))
+        hidden = network.packed_hidden_states(_some_tokens(network, changed), lengths)
+        return hidden[is_watched].unflatten(0, (_WATCHED, 2))
 
     unchanged = torch.zeros_like(is_watched)
-    alone = model.base_model(input_ids=_some_tokens(network, unchanged)[is_watched].view(_WATCHED, 2), use_cache=False)
-    has_other_positions = _differ(network, alone[0], watched(unchanged))
+    alone = network.hidden_states(input_ids=_some_tokens(network, unchanged)[is_watched].view(_WATCHED, 2))
+    has_other_positions = _differ(network, alone, watched(unchanged))
     if _leaks(watched, ~is_watched & ~is_control, is_control) or has_other_positions:
-        raise JobError(f"{type(model).__name__} does not keep packed examples apart. Set plan.packing: false.")
+        raise JobError(f"{type(network.model).__name__} does not keep packed examples apart. Set plan.packing: false.")
 
 
 def _verify_padding(network: Network, device: torch.device) -> None:
@@ -119,7 +118,9 @@ def _verify_padding(network: Network, device: torch.device) -> None:
     tokens = torch.where(tokens == padding, (padding + 1) % model.config.get_text_config().vocab_size, tokens)
     tokens = tokens.masked_fill(~mask, padding)
     size = getattr(model.get_input_embeddings(), "num_embeddings", None)
-    embeddings = [it for it in model.modules() if isinstance(it, nn.Embedding) and it.num_embeddings == size]
+    embeddings = [
+        module for module in model.modules() if isinstance(module, nn.Embedding) and module.num_embeddings == size
+    ]
 
     def logits(changed: Tensor) -> Tensor:
         """A decoder finds the padding by its id, so it is the padding's embedding that changes."""

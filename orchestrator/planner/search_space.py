@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig
 
 from orchestrator.data.batches import longest_example, most_micro_batches
 from orchestrator.data.examples import Sizes
+from orchestrator.models.attention import has_attention_dropout
 from orchestrator.models.network import recomputed_layers
-from orchestrator.models.packing import has_attention_dropout
 from orchestrator.planner.device_profile import CPU, GPU, DeviceProfile
 from orchestrator.planner.traced_model import TracedModel
 from orchestrator.spec.errors import JobError
@@ -40,7 +40,7 @@ def candidate_plans(
         _drops_layers(traced_model.config),
         traced_model.layers > 0,
         traced_model.has_optional_kernels,
-        traced_model.why_not_packable(longest_row),
+        traced_model.why_not_packable,
         _rescaling_from(traced_model.config.get_text_config(), longest_row),
         has_separate_experts=traced_model.has_separate_experts,
     )

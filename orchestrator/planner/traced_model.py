@@ -10,15 +10,17 @@ import torch
 
 from orchestrator.data.examples import SEQUENCES, Example, Sizes
 from orchestrator.engine.optimizers.base import update_rule_of
+from orchestrator.models.attention import has_own_attention
 from orchestrator.models.config import load_config
 from orchestrator.models.experts.layer import route_experts
 from orchestrator.models.experts.routing import WorstRouting
 from orchestrator.models.experts.structure import separate_experts
+from orchestrator.models.families.table import family_of
 from orchestrator.models.kernel_api.kernel import Kernel, Setting
 from orchestrator.models.kernels.table import install, optional_kernels, preferred
 from orchestrator.models.loading import network_of, weightless_model
-from orchestrator.models.packing import has_own_attention, prepare_for_packing, why_not_packable
 from orchestrator.models.quantization.layers import quantized_weights
+from orchestrator.models.self_check import prepare_for_packing, require_supported, why_not_packable
 from orchestrator.planner.sharding.base import Inventory
 from orchestrator.planner.tracing.gpu_kernels import KernelTier, expected_features
 from orchestrator.planner.tracing.rough import rough_timeline
@@ -95,15 +97,16 @@ class TracedModel:
 
     def __init__(self, job: Job) -> None:
         model = weightless_model(job)
+        require_supported(model)
         route_experts(model, WorstRouting)
         self._network = network_of(model, job)
         self._task = partial(objective_for, job, model.config)
         self._fixed_kernels = job.plan.kernels
         self._is_half = job.train.precision != "fp32"
-        self.has_own_attention = has_own_attention(model)
         self.has_optional_kernels = bool(optional_kernels(self._network))
-        self.why_not_packable = partial(why_not_packable, model)
+        self.why_not_packable = why_not_packable(model)
         prepare_for_packing(model)
+        self.compiles = family_of(model.config).compiles and has_own_attention(model)
         self.config = load_config(job.model)
         self._layers = self._network.layers()
         self.layers = len(self._layers)
@@ -122,7 +125,7 @@ class TracedModel:
         self.is_quantized = bool(quantized)
         self.untraceable: str | None = None
         """Why its timelines are only a rule of thumb, if they are."""
-        self._tracer = Tracer(self._network, self._layers, repeats_keys=self.has_own_attention)
+        self._tracer = Tracer(self._network, self._layers, repeats_keys=has_own_attention(model))
         self._frozen_linear = frozen_linear_layers(model)
         self._remembered_training = cache(self._training)
         self._remembered_evaluation = cache(self._evaluation)

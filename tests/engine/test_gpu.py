@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from orchestrator.models.packing import PACKABLE
 from tests.support.ranks import assign, checkpoint_of, train_all, train_here
 from tests.support.reference import reference_curve
 
@@ -54,6 +53,8 @@ def test_each_task_and_family_learns_what_it_does_on_the_cpu(tiny_job, task_job,
         return tiny_job({}, family) if task == "sft" else task_job(task, {}, family)
 
     expected = train_here(assign(job(), kernels="reference")).curve
-    outcome = train_here(assign(job(), packing=family in PACKABLE and task != "focal"), torch.device("cuda", 0))
+    outcome = train_here(
+        assign(job(), packing=family not in ("t5", "bart", "bert") and task != "focal"), torch.device("cuda", 0)
+    )
     # HGRN-Bit rounds its activations, which turns a rounding error into a whole step now and then.
     assert outcome.curve == pytest.approx(expected, rel=1e-2 if family == "hgrn_bit" else 1e-3)

@@ -5,11 +5,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from orchestrator import JobError
-from orchestrator.models import packing
-from orchestrator.models.families.mamba.mixers import Mixer, replace_mixers
+from orchestrator.models.attention import attend_causally
+from orchestrator.models.families import convolution
+from orchestrator.models.families.mamba.mixers import Scanning
+from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import make_classifier
 from orchestrator.models.network import Network
+from orchestrator.models.self_check import prepare_for_packing, why_not_packable
 from orchestrator.models.verifying import verify
+from tests.support.published import published_config
 from tests.support.tiny import CONFIGS, auto_class
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -20,13 +24,17 @@ FAINT = {"initializer_range": 0.02}
 
 def network_of(family, dtype, classifier=False, auto=None, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **CONFIGS[family] | changes)
+    if family in CONFIGS:
+        config = AutoConfig.for_model(family, **CONFIGS[family] | changes)
+    else:
+        config = published_config(family, **changes).get_text_config()
     if classifier:
         make_classifier(config, ["a", "b"])
     auto = auto or (AutoModelForSequenceClassification if classifier else auto_class(config))
     model = auto.from_config(config, dtype=dtype)
-    replace_mixers(model)
-    packing.prepare_for_packing(model)
+    if replace_modules := family_of(config).replace_modules:
+        replace_modules(model)
+    prepare_for_packing(model)
     return Network(model).eval()
 
 
@@ -38,7 +46,7 @@ def check(network, packed=False):
 @pytest.mark.parametrize("family", [family for family in CONFIGS if family != "bert"])
 def test_a_sound_writer_passes(family, dtype):
     network = network_of(family, dtype)
-    check(network, packed=packing.why_not_packable(network.model, 2) is None)
+    check(network, packed=why_not_packable(network.model) is None)
 
 
 def test_a_deep_mixture_of_experts_passes_although_its_rounding_follows_other_tokens(dtype):
@@ -57,18 +65,31 @@ def test_a_model_that_sees_later_tokens_is_refused(dtype):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_attention_that_crosses_packed_examples_is_refused(monkeypatch, family, dtype):
-    def leaking(module, query, key, value, _packed, dropout, scale):
-        return packing.sdpa_attention_forward(module, query, key, value, None, dropout, scale)[0]
+    def leaking(query, key, value, _packed, options):
+        return attend_causally(query, key, value, options)
 
+    network = network_of(family, dtype, **FAINT)
     monkeypatch.setattr("orchestrator.models.network.attend_one_by_one", leaking)
     with pytest.raises(JobError, match="does not keep packed examples apart"):
-        check(network_of(family, dtype, **FAINT), packed=True)
+        check(network, packed=True)
 
 
-def test_a_convolution_that_crosses_packed_examples_is_refused(monkeypatch, dtype):
-    monkeypatch.setattr(Mixer, "_convolved_apart", lambda self, hidden, _packed: self._convolved(hidden, None))
+@pytest.mark.parametrize("family", ["mamba", "mamba2", "qwen3_5", "granitemoehybrid", "lfm2"])
+def test_a_convolution_that_crosses_packed_examples_is_refused(monkeypatch, family, dtype):
+    network = network_of(family, dtype)
+    check(network, packed=True)
+    monkeypatch.setattr(convolution, "_convolve_apart", lambda *given: convolution.convolve(*given[:2], None, None, 0))
     with pytest.raises(JobError, match="does not keep packed examples apart"):
-        check(network_of("mamba", dtype), packed=True)
+        check(network, packed=True)
+
+
+@pytest.mark.parametrize("family", ["mamba", "mamba2", "qwen3_5", "nemotron_h", "falcon_h1"])
+def test_a_state_that_crosses_packed_examples_is_refused(monkeypatch, family, dtype):
+    network = network_of(family, dtype)
+    check(network, packed=True)
+    monkeypatch.setattr(Scanning, "scan", lambda mixer, *operands, packed: mixer.reference_scan(*operands)[0])
+    with pytest.raises(JobError, match="does not keep packed examples apart"):
+        check(network, packed=True)
 
 
 def test_a_classifier_that_attends_to_padding_is_refused(monkeypatch, dtype):

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from orchestrator.models.kernels.table import Setting, install, preferred
 from orchestrator.models.loading import ModelLoader
-from orchestrator.models.packing import prepare_for_packing
+from orchestrator.models.self_check import prepare_for_packing
 from orchestrator.planner.traced_model import RowShape, TracedModel
 from orchestrator.planner.tracing import recorder
 from orchestrator.planner.tracing.layers import layer_kinds

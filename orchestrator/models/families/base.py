@@ -65,8 +65,14 @@ class Family:
     # Packing and kernels
     packed_inputs: Callable[["Packed"], dict[str, Any]] | None = None
     """Gives its arguments for a packed row, besides the tokens, if they are not those of an attention model."""
+    packing_tolerance: float = 1e-3
+    """The relative error that the self-check allows a packed token, in fp32."""
+    compiles: bool = False
+    """Whether its layers are tested under `torch.compile`, so that the planner may choose that unasked."""
     rms_norms: tuple[str, ...] = ()
     """The names of its classes that compute what `LlamaRMSNorm` does. They get the RMSNorm kernels."""
+    zero_centered_norms: tuple[str, ...] = ()
+    """Likewise for `Gemma2RMSNorm`, which multiplies by one plus its weight."""
     swiglu_mlps: tuple[str, ...] = ()
     """Likewise for `LlamaMLP` and the SwiGLU kernel."""
     rotary_attentions: tuple[str, ...] = ()

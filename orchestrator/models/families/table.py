@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from orchestrator.models.families import stock
 from orchestrator.models.families.base import Family
 from orchestrator.models.families.hgrn_bit.family import HGRN_BIT
+from orchestrator.models.families.hybrids import family as hybrids
+from orchestrator.models.families.llama4 import LLAMA_4
 from orchestrator.models.families.mamba.family import MAMBA, MAMBA_2
 
 if TYPE_CHECKING:
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 
 FAMILIES = (
     *stock.FAMILIES,
+    *hybrids.FAMILIES,
+    LLAMA_4,
     MAMBA,
     MAMBA_2,
     HGRN_BIT,
@@ -24,12 +28,15 @@ _STOCK = Family()
 NO_WEIGHT_DECAY = tuple({f".{name}" for family in FAMILIES for name in family.no_weight_decay})
 UNQUANTIZED_LAYERS = {name for family in FAMILIES for name in family.unquantized_layers}
 RMS_NORMS = {name for family in FAMILIES for name in family.rms_norms}
+ZERO_CENTERED_NORMS = {name for family in FAMILIES for name in family.zero_centered_norms}
 SWIGLU_MLPS = {name for family in FAMILIES for name in family.swiglu_mlps}
 ROTARY_ATTENTIONS = {name for family in FAMILIES for name in family.rotary_attentions}
 
 
 def family_of(config: "PreTrainedConfig") -> Family:
-    return family_of_type(config.model_type)
+    """A model with towers belongs to the family of its language model."""
+    text_config = getattr(config, "text_config", None) or config
+    return family_of_type(text_config.model_type)
 
 
 def family_of_type(model_type: object) -> Family:

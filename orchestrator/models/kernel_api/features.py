@@ -52,6 +52,10 @@ def _has_liger(device: Capabilities) -> bool:
     return device.is_gpu and find_spec("liger_kernel") is not None
 
 
+def _has_fla(device: Capabilities) -> bool:
+    return device.is_gpu and find_spec("fla") is not None
+
+
 def _has_flash(device: Capabilities) -> bool:
     return device.has_flash_attention
 
@@ -64,6 +68,7 @@ TRITON = Feature(
     "Triton", _has_triton, "it needs a GPU from Volta on; the same is computed in plain PyTorch", TRITON_REMEDY
 )
 LIGER = Feature("Liger", _has_liger, "it needs a GPU; the same is computed in plain PyTorch")
+FLA = Feature("flash-linear-attention", _has_fla, "it needs a GPU; the same is computed in plain PyTorch")
 FLASH = Feature("flash attention", _has_flash, "it needs a GPU from Ampere on; packed examples are attended one by one")
 GROUPED_MM = Feature(
     "grouped products", _has_flash, "they need a GPU from Ampere on; a mixture's experts are multiplied one by one"

@@ -1,6 +1,6 @@
 """The record of a kernel: what it replaces, where it applies, its self-check, and what the planner traces for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +29,11 @@ def _anywhere(_setting: Setting) -> bool:
 def uncompiled(setting: Setting) -> bool:
     """The compiler fuses by itself, and would take each layer with a replaced module for another."""
     return not setting.compiled
+
+
+def is_of_transformers(module: object, names: Container[str]) -> bool:
+    """Says whether it is of one of these classes. A model's own code may use the same names for something else."""
+    return type(module).__name__ in names and type(module).__module__.startswith("transformers.models.")
 
 
 @dataclass(frozen=True)

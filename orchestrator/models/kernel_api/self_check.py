@@ -7,9 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-Tensor = torch.Tensor
+from orchestrator.models.packed import Packed
 
 TOLERANCE = {torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 """Of the relative error. Other libraries' Triton kernels multiply fp32 in TF32."""
@@ -33,10 +33,10 @@ class Probe(NamedTuple):
     def randoms(self, *shapes: Sequence[int]) -> list[Tensor]:
         return [self.random(*shape, seed=seed) for seed, shape in enumerate(shapes, start=1)]
 
-    def continues(self) -> Tensor:
-        """[1, tokens], false where each of three packed examples begins. The second is one token long."""
-        times = torch.arange(self.tokens, device=self.device)[None]
-        return (times != 0) & (times != self.tokens // 3) & (times != self.tokens // 3 + 1)
+    def packed(self) -> Packed:
+        """Lays the tokens out as three examples, of which the second is one token long."""
+        first = self.tokens // 3
+        return Packed.of(torch.tensor([first, 1, self.tokens - first - 1]), self.device)
 
     def filled(self, build: Callable[[], nn.Module]) -> nn.Module:
         """Builds a module, with random weights that keep the size of what passes through."""

@@ -7,15 +7,11 @@ import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 
-from orchestrator.models.families.table import RMS_NORMS
+from orchestrator.models.families.table import RMS_NORMS, ZERO_CENTERED_NORMS
+from orchestrator.models.kernel_api.kernel import is_of_transformers
 from orchestrator.models.kernel_api.self_check import Comparison, Probe
 
 Tensor = torch.Tensor
-
-
-def is_of_transformers(module: nn.Module, names: set[str]) -> bool:
-    """A model's own code may use the same names for something else."""
-    return type(module).__name__ in names and type(module).__module__.startswith("transformers.models.")
 
 
 def is_rms_norm(module: nn.Module) -> bool:
@@ -24,6 +20,14 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 def rms_norm(norm: Any, inputs: Tensor) -> Tensor:
     return _RmsNorm.apply(inputs, norm.weight, norm.variance_epsilon)
+
+
+def is_zero_centered_norm(module: nn.Module) -> bool:
+    return is_of_transformers(module, ZERO_CENTERED_NORMS)
+
+
+def zero_centered_norm(norm: Any, inputs: Tensor) -> Tensor:
+    return _RmsNorm.apply(inputs, 1 + norm.weight.float(), norm.eps).to(inputs.dtype)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -39,17 +43,26 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         inputs, weight, factor = context.saved_tensors
-        scaled, width = gradient * factor, inputs.shape[-1]
+        width = inputs.shape[-1]
+        scaled = gradient * factor
         products = (scaled * inputs).reshape(-1, width)
         along = (products @ weight.float()).view(factor.shape).mul_(factor).mul_(factor)
-        of_inputs = scaled.mul_(weight).addcmul_(inputs, along, value=-1 / width).to(inputs.dtype)
-        return of_inputs, products.sum(dim=0).to(weight.dtype) if context.needs_input_grad[1] else None, None
+        d_inputs = scaled.mul_(weight).addcmul_(inputs, along, value=-1 / width).to(inputs.dtype)
+        d_weight = products.sum(dim=0).to(weight.dtype) if context.needs_input_grad[1] else None
+        return d_inputs, d_weight, None
 
 
 def compare_rms_norm(forward: Callable[..., Tensor], probe: Probe) -> Comparison:
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
     norm = probe.filled(lambda: LlamaRMSNorm(probe.width))
+    return Comparison.of_forward(norm, forward, probe.random(1, probe.tokens, probe.width, seed=1))
+
+
+def compare_zero_centered_norm(forward: Callable[..., Tensor], probe: Probe) -> Comparison:
+    from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+
+    norm = probe.filled(lambda: Gemma2RMSNorm(probe.width))
     return Comparison.of_forward(norm, forward, probe.random(1, probe.tokens, probe.width, seed=1))
 
 

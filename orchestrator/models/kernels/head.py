@@ -1,4 +1,8 @@
-"""The head's log-probabilities together with their gradients, so that no logits are kept or computed twice."""
+"""The head's log-probabilities together with their gradients, so that no logits are kept or computed twice.
+
+torch's `linear_cross_entropy` computes the logits twice unless their losses are summed, takes no Triton kernel for
+a chunk, and is missing from the older versions of torch that are supported.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -31,7 +35,9 @@ def fused_scores(scorer: TokenScorer, hidden: Tensor, targets: Tensor, summed: b
 def triton_scores(scorer: TokenScorer, hidden: Tensor, targets: Tensor, summed: bool = False) -> Tensor:
     from orchestrator.models.kernels.triton_ops.cross_entropy import cross_entropy_
 
-    tokens = scorer.chunk_tokens if hidden.dtype == torch.float32 else _LARGER_WITHOUT_A_COPY * scorer.chunk_tokens
+    tokens = scorer.chunk_tokens
+    if hidden.dtype != torch.float32:
+        tokens *= _LARGER_WITHOUT_A_COPY
     return _scores(scorer, hidden, targets, summed, tokens, cross_entropy_)
 
 
@@ -61,7 +67,8 @@ def compare_scores(forward: Callable[..., Tensor], probe: Probe) -> Comparison:
 
 def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
     """Shapes: logits [tokens, vocabulary]; targets [tokens]."""
-    exact, wanted = logits.float(), targets[:, None]
+    exact = logits.float()
+    wanted = targets[:, None]
     scores = exact.sub_(exact.amax(dim=1, keepdim=True)).gather(1, wanted)
     total = exact.exp_().sum(dim=1, keepdim=True)
     scores -= total.log()
@@ -74,8 +81,8 @@ def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
 def _chunks(
     hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int, cross_entropy: CrossEntropy
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each chunk's rows, its scores, and the gradient of their negative by the logits. All share one buffer."""
-    # Were they cut evenly, fewer tokens could make a larger chunk, and need more memory than was planned and rehearsed.
+    """Yields each chunk's rows, its scores, and the gradient of their negative by the logits, in one buffer."""
+    # Were they cut evenly, fewer tokens could make a larger chunk, and need more memory than the dry-run step did.
     tokens = min(tokens, len(hidden))
     buffer = hidden.new_empty(tokens, len(weight))
     for start in range(0, len(hidden), tokens):
@@ -85,46 +92,49 @@ def _chunks(
 
 
 class EachScore(torch.autograd.Function):
-    """For a frozen head."""
+    """Gives each token's score, under a frozen head."""
 
     @staticmethod
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int, cross_entropy: CrossEntropy
     ) -> Tensor:
-        scores, slopes = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        scores = hidden.new_empty(len(hidden), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden)
         for rows, chunk_scores, gradient in _chunks(hidden, weight, targets, tokens, cross_entropy):
             scores[rows] = chunk_scores
-            slopes[rows].addmm_(gradient, weight, beta=0, alpha=-1)
-        context.save_for_backward(slopes)
+            d_hidden[rows].addmm_(gradient, weight, beta=0, alpha=-1)
+        context.save_for_backward(d_hidden)
         return scores
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (slopes,) = context.saved_tensors
-        return (slopes * gradient[:, None]).to(slopes.dtype), None, None, None, None
+        (d_hidden,) = context.saved_tensors
+        return (d_hidden * gradient[:, None]).to(d_hidden.dtype), None, None, None, None
 
 
 class SummedScore(torch.autograd.Function):
-    """For a head that trains. Its gradient can be had beforehand only if all tokens count the same."""
+    """Gives the sum of the scores. A trained head's gradient is known beforehand only if all tokens count alike."""
 
     @staticmethod
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int, cross_entropy: CrossEntropy
     ) -> Tensor:
-        scores, of_hidden = [], torch.empty_like(hidden)
+        scores = []
+        d_hidden = torch.empty_like(hidden)
         is_rounded_often = len(hidden) > _MOST_ROUNDINGS * tokens
-        of_weight = torch.zeros_like(weight, dtype=torch.float32 if is_rounded_often else weight.dtype)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32 if is_rounded_often else weight.dtype)
         for rows, chunk_scores, gradient in _chunks(hidden, weight, targets, tokens, cross_entropy):
-            of_hidden[rows].addmm_(gradient, weight, beta=0, alpha=-1)
-            if of_weight.dtype == weight.dtype:
-                of_weight.addmm_(gradient.T, hidden[rows], alpha=-1)
+            d_hidden[rows].addmm_(gradient, weight, beta=0, alpha=-1)
+            if d_weight.dtype == weight.dtype:
+                d_weight.addmm_(gradient.T, hidden[rows], alpha=-1)
             else:
-                of_weight.sub_(gradient.T @ hidden[rows])
+                d_weight.sub_(gradient.T @ hidden[rows])
             scores.append(chunk_scores)
-        context.slopes = of_hidden, of_weight
+        context.gradients = d_hidden, d_weight
         return torch.cat(scores).sum()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (of_hidden, of_weight), context.slopes = context.slopes, None
-        return of_hidden.mul_(gradient), of_weight.mul_(gradient).to(of_hidden.dtype), None, None, None
+        d_hidden, d_weight = context.gradients
+        context.gradients = None
+        return d_hidden.mul_(gradient), d_weight.mul_(gradient).to(d_hidden.dtype), None, None, None

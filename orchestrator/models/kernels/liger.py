@@ -9,9 +9,9 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from orchestrator.models.families.table import ROTARY_ATTENTIONS, SWIGLU_MLPS
+from orchestrator.models.kernel_api.kernel import is_of_transformers
 from orchestrator.models.kernel_api.self_check import Comparison, Probe
 from orchestrator.models.kernel_api.shape_rules import keeping
-from orchestrator.models.kernels.elementwise import is_of_transformers
 
 Tensor = torch.Tensor
 
@@ -23,6 +23,13 @@ def rms_norm(norm: Any, inputs: Tensor) -> Tensor:
 
     in_place = False  # else it overwrites the gradient that it is given
     return LigerRMSNormFunction.apply(inputs, norm.weight, norm.variance_epsilon, 0.0, "llama", in_place)
+
+
+def zero_centered_norm(norm: Any, inputs: Tensor) -> Tensor:
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    in_place = False
+    return LigerRMSNormFunction.apply(inputs, norm.weight, norm.eps, 1.0, "gemma", in_place)
 
 
 def rms_norm_shapes(norm: Any, inputs: Tensor) -> Tensor:

@@ -4,20 +4,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
-from torch import nn
 
 from orchestrator.models.families.table import FAMILIES
 from orchestrator.models.kernel_api.features import FLASH, GROUPED_MM, LIGER, TRITON, Capabilities, Feature
 from orchestrator.models.kernel_api.kernel import Kernel, Setting, uncompiled
 from orchestrator.models.kernels import elementwise, experts, flash, head, liger, lora
 from orchestrator.models.network import Network
-from orchestrator.models.packing import has_attention_dropout, has_own_attention
-
-
-def _has_packed_attention(module: nn.Module) -> bool:
-    if not isinstance(module, Network):
-        return False
-    return has_own_attention(module.model) and not has_attention_dropout(module.model.config)
 
 
 def _kernels_of_families() -> list[Kernel]:
@@ -51,6 +43,22 @@ KERNELS = (
         applies=uncompiled,
     ),
     Kernel(
+        "Liger's zero-centered RMSNorm",
+        elementwise.is_zero_centered_norm,
+        liger.zero_centered_norm,
+        partial(elementwise.compare_zero_centered_norm, liger.zero_centered_norm),
+        needs=(LIGER, TRITON),
+        applies=uncompiled,
+        shape_rule=liger.rms_norm_shapes,
+    ),
+    Kernel(
+        "lean zero-centered RMSNorm",
+        elementwise.is_zero_centered_norm,
+        elementwise.zero_centered_norm,
+        partial(elementwise.compare_zero_centered_norm, elementwise.zero_centered_norm),
+        applies=uncompiled,
+    ),
+    Kernel(
         "Liger's SwiGLU",
         liger.is_swiglu,
         liger.swiglu,
@@ -71,7 +79,7 @@ KERNELS = (
     Kernel("fused GELU", elementwise.is_tanh_gelu, elementwise.tanh_gelu, elementwise.compare_gelu, applies=uncompiled),
     Kernel(
         "variable-length flash attention",
-        _has_packed_attention,
+        flash.has_packed_attention,
         flash.attend_at_once,
         flash.compare_attention,
         needs=(FLASH,),

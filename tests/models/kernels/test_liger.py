@@ -1,44 +1,28 @@
 """Liger's real kernels, under Triton's interpreter, in the models that get them."""
 
-import gc
-import itertools
-from unittest.mock import patch
-
-import numpy as np
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModelForCausalLM
-from triton.runtime.interpreter import GridExecutor
 
 from orchestrator.models.kernel_api.features import LIGER, TRITON
 from orchestrator.models.kernel_api.self_check import Probe
 from orchestrator.models.kernels.table import KERNELS, Setting, install, preferred
 from orchestrator.models.network import Network
-from orchestrator.models.packing import prepare_for_packing
+from orchestrator.models.self_check import prepare_for_packing
 from orchestrator.planner.traced_model import RowShape
 from orchestrator.tasks.next_token import next_token
-from tests.support.interpreter import interpreted
+from tests.support.interpreter import interpreted, let_kernels_take_floats, peak_bytes
 from tests.support.tiny import CONFIGS
 
 LIGERS = {kernel.name: kernel for kernel in KERNELS if LIGER in kernel.needs}
 
 
 def let_the_interpreter_run_liger():
-    """It hands a kernel its float arguments as Python's, where the compiler makes tensors, and has no libdevice."""
+    """The interpreter has no libdevice."""
     import liger_kernel.ops.rms_norm
     import triton.language as tl
-    from triton.runtime import interpreter
 
-    convert = getattr(interpreter._implicit_cvt, "original", interpreter._implicit_cvt)
-
-    def also_floats(argument):
-        if isinstance(argument, float):
-            return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
-        return convert(argument)
-
-    also_floats.original = convert
-    interpreter._implicit_cvt = also_floats
+    let_kernels_take_floats()
     liger_kernel.ops.rms_norm.rsqrt = lambda values: tl.rsqrt(values)
 
 
@@ -75,7 +59,7 @@ def test_a_model_gives_the_same_loss_gradients_and_answer_with_them(family, pack
     let_the_interpreter_run_liger()
     network, compute = loss_of(family, packing, **changes)
     results, kernels = [], preferred(network, Setting(packing=packing), [LIGER, TRITON])
-    assert LIGERS.keys() < {kernel.name for kernel in kernels}
+    assert {"Liger's RMSNorm", "Liger's SwiGLU", "Liger's RoPE"} < {kernel.name for kernel in kernels}
     for chosen in (kernels, []):
         install(network, chosen)
         loss = compute()
@@ -89,22 +73,9 @@ def test_their_shape_rules_take_the_memory_that_they_do():
     let_the_interpreter_run_liger()
     network, compute = loss_of("llama", True, lengths=(40,), hidden_size=128, intermediate_size=448, head_dim=32)
     network.requires_grad_(False).model.get_input_embeddings().requires_grad_(True)
-    peaks, launch = [], GridExecutor.__call__
-
-    def launch_and_let_go(*arguments, **options):
-        """The interpreter leaves a kernel's tensors in reference cycles."""
-        launch(*arguments, **options)
-        gc.collect()
-
-    gc.freeze()
+    peaks = []
     for tracing in (False, True):
         install(network, LIGERS.values(), tracing)
         network.zero_grad()
-        with (
-            patch.object(GridExecutor, "__call__", launch_and_let_go),
-            profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
-        ):
-            compute().backward()
-        events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-        peaks.append(max(itertools.accumulate(it.nbytes() for it in sorted(events, key=lambda it: it.start_ns()))))
+        peaks.append(peak_bytes(lambda: compute().backward()))
     assert peaks[1] == pytest.approx(peaks[0], rel=0.01), peaks

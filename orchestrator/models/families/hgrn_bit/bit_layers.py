@@ -17,7 +17,8 @@ Tensor = torch.Tensor
 class RMSNorm(nn.Module):
     def __init__(self, features: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(features)), eps
+        self.weight = nn.Parameter(torch.ones(features))
+        self.eps = eps
 
     def forward(self, inputs: Tensor) -> Tensor:
         return normalised(inputs, self.weight, self.eps)
@@ -39,14 +40,16 @@ class _Normalise(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         inputs, weight, scale = context.saved_tensors
         unit = inputs * scale
-        d_weight = (gradient * unit).flatten(0, -2).sum(dim=0).to(weight.dtype) if context.needs_input_grad[1] else None
+        d_weight = None
+        if context.needs_input_grad[1]:
+            d_weight = (gradient * unit).flatten(0, -2).sum(dim=0).to(weight.dtype)
         d_unit = gradient.float() * weight
         d_inputs = d_unit.addcmul_(unit, (d_unit * unit).mean(dim=-1, keepdim=True), value=-1).mul_(scale)
         return d_inputs.to(inputs.dtype), d_weight, None
 
 
 def in_8_bits(inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes of each token, and what they are divided by."""
+    """Quantizes each token. Gives the integers, and the scale that they are to be divided by."""
     scale = 127 / inputs.abs().amax(dim=-1, keepdim=True).float().clamp(min=SMALLEST_SCALE)
     return (inputs * scale).round_().clamp_(-128, 127).to(torch.int8), scale
 
@@ -68,31 +71,38 @@ class BitLinear(nn.Linear):
 
     @staticmethod
     def operands(inputs: Tensor, weight: Tensor, norm_weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The two matrices whose plain product is its output, for whoever multiplies them piece by piece."""
+        """Gives the two matrices whose plain product is its output, for the chunked loss."""
         return _Rounded.apply(normalised(inputs, norm_weight, BIT_NORM_EPS), weight)
 
 
 class _BitProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        codes, scale = in_8_bits(inputs)
-        context.save_for_backward(weight, *(codes, scale) * context.needs_input_grad[1])
-        return (codes / scale).to(inputs.dtype) @ ternary(weight).T
+        quantized, scale = in_8_bits(inputs)
+        if context.needs_input_grad[1]:
+            context.save_for_backward(weight, quantized, scale)
+        else:
+            context.save_for_backward(weight, None, None)
+        return (quantized / scale).to(inputs.dtype) @ ternary(weight).T
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
-        weight, *coded = context.saved_tensors
-        d_weight = gradient.flatten(0, -2).T @ torch.div(*coded).to(weight.dtype).flatten(0, -2) if coded else None
+        weight, quantized, scale = context.saved_tensors
+        d_weight = None
+        if quantized is not None:
+            d_weight = gradient.flatten(0, -2).T @ (quantized / scale).to(weight.dtype).flatten(0, -2)
         return gradient @ ternary(weight), d_weight
 
 
 class _Rounded(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        rounded = torch.div(*in_8_bits(inputs)).to(inputs.dtype), ternary(weight)
-        context.mark_non_differentiable(*rounded[1:] * (not context.needs_input_grad[1]))
+        rounded_inputs = torch.div(*in_8_bits(inputs)).to(inputs.dtype)
+        rounded_weight = ternary(weight)
+        if not context.needs_input_grad[1]:
+            context.mark_non_differentiable(rounded_weight)
         context.set_materialize_grads(False)
-        return rounded
+        return rounded_inputs, rounded_weight
 
     @staticmethod
     def backward(_: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
@@ -109,28 +119,34 @@ class GatedScan(nn.Module):
         """
         if continues is not None:
             gates = gates * continues[..., None]
-        return _GatedScan.apply(gates, inputs, gates.new_zeros(gates[:, 0].shape) if state is None else state)
+        if state is None:
+            state = gates.new_zeros(gates[:, 0].shape)
+        return _GatedScan.apply(gates, inputs, state)
 
 
 class _GatedScan(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, gates: Tensor, inputs: Tensor, start: Tensor) -> Tensor:
-        states, state = gates.new_empty(gates.shape), start
+        states = gates.new_empty(gates.shape)
+        state = start
         for chunk in chunks(gates.shape[1], _TOKENS_IN_A_CHUNK):
             links, values = time_first(gates, chunk), time_first(inputs, chunk).clone()
             values[0].addcmul_(links[0], state)
             carry_(links[1:], values, False)
-            states[:, chunk], state = values.transpose(0, 1), values[-1]
+            states[:, chunk] = values.transpose(0, 1)
+            state = values[-1]
         context.save_for_backward(gates, states, start)
         return states
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         gates, states, start = context.saved_tensors
-        d_inputs, d_later = torch.empty_like(states), torch.zeros_like(start)
+        d_inputs = torch.empty_like(states)
+        d_later = torch.zeros_like(start)
         for chunk in reversed(chunks(gates.shape[1], _TOKENS_IN_A_CHUNK)):
             links, values = time_first(gates, chunk), time_first(gradient, chunk).clone()
             values[-1] += d_later
             carry_(links[1:], values, True)
-            d_inputs[:, chunk], d_later = values.transpose(0, 1), links[0] * values[0]
+            d_inputs[:, chunk] = values.transpose(0, 1)
+            d_later = links[0] * values[0]
         return torch.cat([start[:, None], states[:, :-1]], dim=1).mul_(d_inputs), d_inputs, None

@@ -53,5 +53,6 @@ HGRN_BIT = Family(
     save_code=_save_code,
     no_weight_decay=("lower_bounds",),
     packed_inputs=_packed_inputs,
+    packing_tolerance=5e-2,  # the noise of fp32 can tip the rounding of an activation to 8 bits
     kernels=_kernels,
 )

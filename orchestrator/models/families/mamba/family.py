@@ -33,6 +33,10 @@ def _packed_inputs(packed: "Packed") -> dict[str, Any]:
     return {"attention_mask": packed}
 
 
+def _packed_inputs_of_mamba_2(packed: "Packed") -> dict[str, Any]:
+    return {"packed": packed}
+
+
 def _kernels() -> Sequence["Kernel"]:
     from orchestrator.models.families.mamba.kernels import KERNELS
 
@@ -52,4 +56,4 @@ MAMBA = Family(
     packed_inputs=_packed_inputs,
     kernels=_kernels,
 )
-MAMBA_2 = replace(MAMBA, model_types=("mamba2",), derive_sizes=None, packed_inputs=None)
+MAMBA_2 = replace(MAMBA, model_types=("mamba2",), derive_sizes=None, packed_inputs=_packed_inputs_of_mamba_2)

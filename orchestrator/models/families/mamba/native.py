@@ -64,10 +64,14 @@ def _translate(stored: dict[str, Any], path: str) -> "PreTrainedConfig":
         "tie_word_embeddings": stored.get("tie_embeddings", True),
         "initializer_range": 0.02,
         "rescale_prenorm_residual": True,
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0),
-        **({"head_dim": 64, "n_groups": 1} if kind == "Mamba2" else {}),
-        **{name: mixer[key] for key, name in keys.items() if key in mixer},
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "pad_token_id": 0,
     }
-    if kind == "Mamba2":
-        settings["num_heads"] = settings["hidden_size"] * settings.get("expand", 2) // settings["head_dim"]
-    return AutoConfig.for_model("mamba2" if kind == "Mamba2" else "mamba", **settings)
+    settings |= {name: mixer[key] for key, name in keys.items() if key in mixer}
+    if kind != "Mamba2":
+        return AutoConfig.for_model("mamba", **settings)
+    settings.setdefault("head_dim", 64)
+    settings.setdefault("n_groups", 1)
+    settings["num_heads"] = settings["hidden_size"] * settings.get("expand", 2) // settings["head_dim"]
+    return AutoConfig.for_model("mamba2", **settings)

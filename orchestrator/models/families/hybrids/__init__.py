@@ -1,0 +1,1 @@
+"""Hybrid models, in which attention alternates with recurrent layers or short convolutions."""
