@@ -36,6 +36,8 @@ SPLITS = {
     "packed-by-tokens-recomputed": {"packing": True, "micro_batch": 3, "micro_batch_tokens": 90, "recompute": 1.0},
 }
 HALF_TOLERANCE = {"bf16": 3e-2, "fp16": 4e-3}  # eight times the rounding error of one number: 2^-8 and 2^-11
+# Two plans of one precision round alike, but for a weight here and there: a quarter of bf16's rounding error.
+SAME_PRECISION_TOLERANCE = 1e-3
 
 # (family, adapter, precision, workers, sharding, split)
 FP32 = [
@@ -52,14 +54,16 @@ FP32 = list(dict.fromkeys(FP32))
 SAVED = [case for case in FP32 if case[5] == "by-tokens-half-recomputed" or case[0] != "llama"]
 HALF = list(
     itertools.product(
-        ["llama"],
-        ["full", "lora"],
-        HALF_TOLERANCE,
-        [2],
-        sorted(SHARDINGS.keys() - {"zero2-offload"}),
-        ["packed-by-tokens-recomputed"],
+        ["llama"], ["full", "lora"], HALF_TOLERANCE, [2], ["zero0", "zero3"], ["packed-by-tokens-recomputed"]
     )
 )
+# Fused LoRA rounds in another order than PEFT's layer, and stage 3 cannot use it. So these adapters do without it.
+SAME_KERNELS = {"full": "packed-by-tokens-recomputed", "lora": "single"}
+SHARDED_HALF = [
+    ("llama", adapter, precision, 2, sharding, SAME_KERNELS[adapter])
+    for adapter, precision, sharding in itertools.product(SAME_KERNELS, HALF_TOLERANCE, SHARDINGS)
+    if sharding not in ("zero0", "zero2-offload")
+]
 
 
 def is_quick(case):
@@ -87,7 +91,9 @@ def job_of(tiny_job):
 @pytest.fixture(scope="module")
 def outcomes(request, job_of):
     selected = dict.fromkeys(
-        item.callspec.params["case"] for item in request.session.items if item.module is request.module
+        item.callspec.params["case"]
+        for item in request.session.items
+        if item.module is request.module and "outcomes" in item.fixturenames
     )
     jobs = {case: job_of(*case[:3]).replace({} if case in SAVED else {"data.eval": None}) for case in selected}
     return train_all(
@@ -100,6 +106,17 @@ def reference(job_of, tiny_rows):
     return functools.cache(lambda family, adapter: reference_curve(job_of(family, adapter), tiny_rows["train"]))
 
 
+@pytest.fixture(scope="module")
+def unsharded(job_of):
+    """The curves of `zero: 0` in half precision, by adapter, precision and a factor on the learning rate."""
+    assignments = {}
+    for adapter, precision, factor in itertools.product(SAME_KERNELS, HALF_TOLERANCE, [1, 0.8]):
+        job = job_of("llama", adapter, precision)
+        job = job.replace({"data.eval": None, "train.learning_rate": factor * job.train.learning_rate})
+        assignments[adapter, precision, factor] = assign(job, workers=2, zero=0, **SPLITS[SAME_KERNELS[adapter]])
+    return {key: outcome.curve for key, outcome in train_all(assignments).items()}
+
+
 @cases(FP32)
 def test_loss_and_gradient_norm_equal_a_plain_loop(case, outcomes, reference):
     assert outcomes[case].curve == pytest.approx(reference(*case[:2]), rel=1e-4)
@@ -108,6 +125,21 @@ def test_loss_and_gradient_norm_equal_a_plain_loop(case, outcomes, reference):
 @cases(HALF)
 def test_half_precision_stays_near_the_fp32_loop(case, outcomes, reference):
     assert outcomes[case].curve == pytest.approx(reference(*case[:2]), rel=HALF_TOLERANCE[case[2]])
+
+
+@cases(SHARDED_HALF)
+def test_in_half_precision_every_sharding_follows_zero_0(case, outcomes, unsharded):
+    _, adapter, precision, *_ = case
+    print("DEV", case, max(abs(a / b - 1) for a, b in zip(outcomes[case].curve, unsharded[adapter, precision, 1])))
+    assert outcomes[case].curve == pytest.approx(unsharded[adapter, precision, 1], rel=SAME_PRECISION_TOLERANCE)
+
+
+@pytest.mark.parametrize("precision", HALF_TOLERANCE)
+@pytest.mark.parametrize("adapter", ["full", "lora"])
+def test_a_learning_rate_that_is_a_fifth_too_low_would_not_pass(adapter, precision, unsharded):
+    right, wrong = unsharded[adapter, precision, 1], unsharded[adapter, precision, 0.8]
+    print("DEV wrong", adapter, precision, max(abs(a / b - 1) for a, b in zip(wrong, right)))
+    assert wrong != pytest.approx(right, rel=SAME_PRECISION_TOLERANCE)
 
 
 @cases(SAVED)

@@ -11,6 +11,7 @@ import orchestrator
 from orchestrator import JobError
 from orchestrator.models.loading import ModelLoader, weightless_model
 from orchestrator.spec.events import ignore
+from tests.support.architectures import save_architecture
 from tests.support.planning import bare_job
 from tests.support.tiny import load_plain
 
@@ -93,8 +94,8 @@ def test_a_t_few_file_scales_keys_values_and_the_gated_layer(tiny_job, tiny_mode
     torch.testing.assert_close(ours(TOKENS, **inputs).logits, plain(TOKENS, **inputs).logits, atol=1e-4, rtol=1e-4)
 
 
-def test_ia3_on_t0_trains_about_a_million_weights(shared):
-    job = bare_job(shared / "reference/architectures/t0-11b", {"adapter": "ia3", "train.precision": "bf16"})
+def test_ia3_on_t0_trains_about_a_million_weights(tmp_path):
+    job = bare_job(save_architecture(tmp_path, "t0-11b"), {"adapter": "ia3", "train.precision": "bf16"})
     trained = {name: it.numel() for name, it in weightless_model(job).named_parameters() if it.requires_grad}
     assert sum(trained.values()) == 24 * (2 * 4096 + 10240) + 24 * (4 * 4096 + 10240) == 1_081_344
     assert {name.split(".")[-3] for name in trained} == {"k", "v", "wi_1"}

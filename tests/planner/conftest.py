@@ -1,9 +1,10 @@
 import pytest
 
+from tests.support.architectures import save_architecture
+from tests.support.planning import bare_job
+
 
 @pytest.fixture(scope="session")
-def published(shared):
+def published(tmp_path_factory):
     """published("gpt2", {…}) is a job on a real architecture, with no weights, tokenizer or data."""
-    from tests.support.planning import bare_job
-
-    return lambda name, overrides=None: bare_job(shared / "reference/architectures" / name, overrides)
+    return lambda name, overrides=None: bare_job(save_architecture(tmp_path_factory.mktemp(name), name), overrides)
