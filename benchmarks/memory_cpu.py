@@ -1,6 +1,6 @@
 """Predicted against measured memory, in real runs on the CPU: python -m benchmarks.memory_cpu [WORD ...]
 
-Each case is a whole run in fresh processes (loading, rehearsal, evaluation, steps, a checkpoint, saving), under a cap
+Each case is a whole run in fresh processes (loading, the dry run, evaluation, steps, a checkpoint, saving), under a cap
 that it does not reach. Only cases whose names hold all the words are run.
 """
 
@@ -88,6 +88,17 @@ CASES = [
     Case("hgrn_bit", "full", 0, 1, 2, 512),
     Case("hgrn_bit", "full", 3, 2, 1, 512, recompute=1),
     Case("hgrn_bit", "lora", 0, 1, 2, 512),
+    Case("qwen3_moe", "lora", 0, 1, 4, 256, packing=True),
+    Case("qwen3_moe", "nf4", 0, 1, 4, 256, packing=True, recompute=1),
+    Case("qwen3_moe", "full", 0, 1, 2, 256),
+    Case("qwen3_moe", "lora", 3, 2, 2, 256, packing=True),
+    Case("qwen3_moe", "full", 3, 2, 1, 256, recompute=1),
+    Case("gpt_oss", "nf4", 0, 1, 2, 512, packing=True),
+    Case("qwen3_5_text", "lora", 0, 1, 4, 256, packing=True),
+    Case("qwen3_5_text", "nf4", 0, 1, 2, 1024, packing=True, recompute=1),
+    Case("qwen3_5_text", "full", 0, 1, 2, 256),
+    Case("qwen3_5_text", "lora", 3, 2, 2, 256, packing=True),
+    Case("granitemoehybrid", "lora", 0, 1, 2, 512, packing=True),
 ]
 
 

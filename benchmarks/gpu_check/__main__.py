@@ -26,7 +26,9 @@ PARTS = {
     "invariance": ("plans", "recovery"),
     "workloads": ("gpt2-chat-log", "llama2-7b-sentiment-t4", "t0-11b-ia3-rte", "mamba-2.8b-16k", "hgrn-bit-370m"),
     "peers": ("llama-3.1-8b-lora", "qwen3-8b-qlora"),
+    "models": ("gpt-oss-20b", "qwen3.5-9b-text", "gemma-3-12b", "qwen3-30b-a3b"),
 }
+_ON_REQUEST = "models"  # at their real shapes they write and read 110 GiB, which the others' minutes have no room for
 _UNTIMED = "invariance"  # its models are tiny, so it runs beside the others
 _REPOSITORY = Path(__file__).parents[2]
 _LIBRARIES = ("torch", "triton", "transformers", "peft", "deepspeed", "ray", "bitsandbytes", "liger-kernel", "trl")
@@ -112,6 +114,9 @@ def main(words: list[str] | None = None) -> int:
     if not arguments.small and not _has_a_gpu():
         parser.error("torch finds no GPU. To try this program on the CPU, add --small (make gpu-check ARGS=--small)")
     wanted = set(arguments.only or PARTS)
+    if not arguments.only and not arguments.small:
+        wanted.remove(_ON_REQUEST)
+        print(f"The part '{_ON_REQUEST}' runs on its own: add --only {_ON_REQUEST}.")
     cases = [(part, name) for part, its_cases in PARTS.items() for name in its_cases if wanted & {part, name}]
     report = Report(arguments.output, cases, arguments.small)
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "GPU_CHECK_UNSLOTH_PATH": arguments.unsloth_path}

@@ -1,7 +1,9 @@
 """A job with no plan, planned for this machine and trained for a few steps by the engine's own workers."""
 
 import json
+import math
 import statistics
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,24 +11,47 @@ from typing import Any
 import torch
 from torch import multiprocessing
 
-from benchmarks.gpu_check.case import device
-from orchestrator import Job
+from benchmarks.gpu_check.case import SMALL, device
+from orchestrator import Job, Plan
 from orchestrator.cluster.probe import local_hardware
 from orchestrator.data.resolved import ResolvedJob
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.engine.worker import train_worker
 from orchestrator.planner.choose import choose_plan
+from orchestrator.planner.gpus import find_card
+from orchestrator.planner.overhead import gpu_runtime
 from orchestrator.planner.problem import PlanningProblem
 from orchestrator.spec.events import Event, Notice, Stepped, ignore
 from orchestrator.tasks.prepare import encode, with_keys_from_data
 
 STEPS = 4
 """The first is not timed."""
+_SMALL_CAP = "1GiB"
 
 
 class _EnoughError(Exception):
     """Ends a worker before it would save a model of many gigabytes."""
+
+
+def has_the_memory_of(card: str) -> bool:
+    """Cards of one name differ a little in what they report."""
+    return SMALL or find_card(card)[0].device.memory_bytes <= 1.02 * torch.cuda.get_device_properties(0).total_memory
+
+
+def train_on_card(job: Job, card: str, folder: Path, workers: int = 1) -> Iterator[dict[str, Any]]:
+    """Yields the prediction for a run that is capped to this card's memory, and then what was measured beside it."""
+    runtime = gpu_runtime(Plan(workers=workers, micro_batch=1, micro_batch_tokens=1))
+    cap = _SMALL_CAP if SMALL else find_card(card)[0].device.memory_bytes - runtime
+    job = job.replace({"resources.device_memory": cap})
+    assignment, predicted = planned(job, workers)
+    result = {"cap_bytes": job.resources.device_memory, "plan": assignment.plan, "predicted": predicted}
+    yield result
+    figures = measured(assignment, folder)
+    errors = {key: predicted[key] / figures[key] - 1 for key in predicted}
+    summary = f"Predicted memory {errors['memory_bytes']:+.1%}, step time {errors['step_seconds']:+.0%}."
+    status = "passed" if all(map(math.isfinite, figures["losses"])) else "failed"
+    yield result | {"status": status, "summary": summary, "measured": figures, "errors": errors}
 
 
 def planned(job: Job, workers: int = 1) -> tuple[Assignment, dict[str, Any]]:

@@ -1,6 +1,5 @@
 """The five jobs of docs/workloads.md at their real shapes, in their own cards' memory and precision."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +8,11 @@ import torch
 
 from benchmarks.gpu_check.case import SMALL
 from benchmarks.gpu_check.inputs import TINY_SHAPES, save_blocks, save_model, save_rows, save_tokenizer, text
-from benchmarks.gpu_check.training import STEPS, measured, planned
-from orchestrator import Job, Plan
-from orchestrator.planner.gpus import find_card
-from orchestrator.planner.overhead import gpu_runtime
+from benchmarks.gpu_check.training import STEPS, has_the_memory_of, train_on_card
+from orchestrator import Job
 
 _JOBS = Path(__file__).parents[2] / "jobs"
-_SMALL_LENGTH, _SMALL_CAP = 96, "1GiB"
+_SMALL_LENGTH = 96
 _MULTILINGUAL_VOCABULARY = 119_547
 _ROOM_FOR_A_TEMPLATE = 48
 
@@ -40,20 +37,10 @@ WORKLOADS = {
 def check(name: str, folder: Path) -> Iterator[dict[str, Any]]:
     workload = WORKLOADS[name]
     workers = min(workload.workers, torch.cuda.device_count() or 2)
-    memory = find_card(workload.card)[0].device.memory_bytes
-    if not SMALL and memory > 1.02 * torch.cuda.get_device_properties(0).total_memory:
+    if not has_the_memory_of(workload.card):
         yield {"status": "skipped", "summary": f"It needs the memory of {workload.card}."}
         return
-    cap = memory - gpu_runtime(Plan(workers=workers, micro_batch=1, micro_batch_tokens=1))
-    job = _job(name, workload, workers, folder).replace({"resources.device_memory": _SMALL_CAP if SMALL else cap})
-    assignment, predicted = planned(job, workers)
-    result = {"cap_bytes": job.resources.device_memory, "plan": assignment.plan, "predicted": predicted}
-    yield result
-    figures = measured(assignment, folder)
-    errors = {key: predicted[key] / figures[key] - 1 for key in predicted}
-    summary = f"Predicted memory {errors['memory_bytes']:+.1%}, step time {errors['step_seconds']:+.0%}."
-    status = "passed" if all(map(math.isfinite, figures["losses"])) else "failed"
-    yield result | {"status": status, "summary": summary, "measured": figures, "errors": errors}
+    yield from train_on_card(_job(name, workload, workers, folder), workload.card, folder, workers)
 
 
 def _job(name: str, workload: Workload, workers: int, folder: Path) -> Job:

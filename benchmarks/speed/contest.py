@@ -17,6 +17,8 @@ from orchestrator.cluster.probe import local_hardware
 from orchestrator.data.batches import real_tokens, step_batch
 from orchestrator.data.examples import Examples
 from orchestrator.models.config import load_config
+from orchestrator.models.experts.layer import routed_layers
+from orchestrator.models.experts.structure import expert_matrices
 from orchestrator.models.loading import weightless_model
 from orchestrator.planner.precision import settle_precision
 from orchestrator.spec.events import ignore
@@ -34,7 +36,7 @@ class Result(NamedTuple):
 
 class Contest:
     def __init__(self, workload: Workload, data: Path, scratch: Path) -> None:
-        job = with_keys_from_data(workload.job_on(data, scratch / "run").with_defaults(), ignore)
+        job = with_keys_from_data(workload.job_on(data, scratch).with_defaults(), ignore)
         self._config = load_config(job.model)
         precision = settle_precision(job, self._config, local_hardware(), ignore)
         self.job = job.replace({"train.precision": precision, "train.warmup": 0, "resources.workers": 1})
@@ -42,6 +44,7 @@ class Contest:
         encoded = encode(job, ignore)
         self._train, self._eval = (Examples(it.shards) for it in (encoded.train, *encoded.evals.values()))
         self.peer = "Trainer" if not job.task_kind.writes_text or self._config.is_encoder_decoder else "TRL"
+        self._model = weightless_model(self.job)
         self.metrics: list[dict[str, Any]] = []
         """Of our latest run."""
 
@@ -64,6 +67,8 @@ class Contest:
     def best_setting(self) -> dict[str, Any]:
         """By the time of the same few steps. The first setting runs twice, as a warm-up."""
         _, (_, *results) = self._run_peer([self._grid[0], *self._grid], max(1, self.job.train.steps // 4))
+        trainable = sum(weight.numel() for weight in self._model.parameters() if weight.requires_grad)
+        print(f"  trainable parameters: ours {trainable:,}, {self.peer} {results[0]['trainable']:,}", file=sys.stderr)
         seconds = [result["seconds"] for result in results]
         print(
             "  grid:", *(f"{it}: {time:.1f} s;" for it, time in zip(self._grid, seconds, strict=True)), file=sys.stderr
@@ -72,11 +77,16 @@ class Contest:
 
     def flops_a_token(self) -> float:
         """In the weights' products alone: 4 for a frozen weight and 6 for one that trains, for each token it meets."""
-        model, sizes = weightless_model(self.job), self._train.sizes
-        head, total = model.get_output_embeddings(), 0.0
-        for name, module in model.named_modules():
+        sizes = self._train.sizes
+        head = self._model.get_output_embeddings()
+        in_experts = {weight for layer in routed_layers(self._model) for weight in layer.parameters()}
+        total = 0.0
+        for weight in in_experts:
+            share = self._config.num_experts_per_tok / self._config.num_experts
+            total += (4 + 2 * weight.requires_grad) * weight.numel() * share
+        for name, module in self._model.named_modules():
             weight = getattr(module, "_parameters", {}).get("weight")
-            if weight is None or weight.dim() != 2 or isinstance(module, torch.nn.Embedding):
+            if weight is None or weight.dim() != 2 or weight in in_experts or isinstance(module, torch.nn.Embedding):
                 continue
             reads_target = name.startswith("decoder") and not name.endswith(("EncDecAttention.k", "EncDecAttention.v"))
             tokens = sizes.weight if module is head else sizes.target_length if reads_target else sizes.length
@@ -97,6 +107,7 @@ class Contest:
             "job": job.model_dump(mode="json", exclude_none=True),
             "peer": "Trainer" if is_sharded else self.peer,
             "settings": settings,
+            "expert_matrices": [matrix.name for matrix in expert_matrices(self._model)],
             "evaluates": steps is None and not is_sharded,
             "train": [_row(self._train[index]) for batch in self._batches(job.train.steps) for index in batch],
             "eval": [_row(self._eval[index]) for index in range(len(self._eval))],

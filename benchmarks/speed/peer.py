@@ -32,7 +32,8 @@ class Stopwatch(transformers.TrainerCallback):
                 lines.write("\n")
 
 
-def load(job, tokenizer, is_paired):
+def load(order, tokenizer, is_paired):
+    job = order["job"]
     path, labels = job["model"]["path"], job["task"].get("labels")
     if labels:
         options = {"num_labels": len(labels), "pad_token_id": tokenizer.pad_token_id}
@@ -44,7 +45,8 @@ def load(job, tokenizer, is_paired):
     if not (adapter := job.get("adapter")):
         return model
     sizes = {"r": adapter["rank"], "lora_alpha": adapter["alpha"], "task_type": "SEQ_CLS" if labels else "CAUSAL_LM"}
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **sizes))
+    targets = {"target_modules": "all-linear", "target_parameters": order["expert_matrices"] or None}
+    return peft.get_peft_model(model, peft.LoraConfig(**targets, **sizes))
 
 
 def arguments_of(train, setting, folder):
@@ -87,6 +89,8 @@ def trainer_of(model, tokenizer, order, setting, arguments, stopwatch):
     if order["peer"] == "TRL":
         import trl
 
+        if order["expert_matrices"]:  # the job has no balancing loss, which TRL would add
+            arguments = arguments | {"router_aux_loss_coef": 0.0}
         config = trl.SFTConfig(**arguments, padding_free=setting.get("padding_free", False), max_length=None)
         return trl.SFTTrainer(args=config, **common)
     collator = None if order["job"]["task"].get("labels") else transformers.DataCollatorForSeq2Seq(tokenizer)
@@ -102,11 +106,12 @@ def main(folder):
     for setting in order["settings"]:
         arguments = arguments_of(job["train"], setting, folder) | (with_zero_3() if setting.get("zero_3") else {})
         stopwatch = Stopwatch(folder / "steps")
-        trainer = trainer_of(load(job, tokenizer, is_paired), tokenizer, order, setting, arguments, stopwatch)
+        trainer = trainer_of(load(order, tokenizer, is_paired), tokenizer, order, setting, arguments, stopwatch)
         trainer.train()
         loss = evaluation_loss(trainer, order["eval"]) if order["evaluates"] else None
         reserved = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else None
-        results.append({"seconds": stopwatch.seconds, "loss": loss, "reserved": reserved})
+        trainable = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+        results.append({"seconds": stopwatch.seconds, "loss": loss, "reserved": reserved, "trainable": trainable})
     (folder / "results.json").write_text(json.dumps(results))
 
 

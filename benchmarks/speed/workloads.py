@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+import transformers
+
 from orchestrator import Job
 
 
@@ -11,22 +14,66 @@ class Workload(NamedTuple):
     """Its data is named below the folder of data sets."""
     grid: list[dict[str, Any]]
     """What an expert would try with the peer, always without activation checkpointing."""
+    shape: dict[str, Any] | None = None
+    """The config of a model with random weights, for a job that names none."""
 
-    def job_on(self, data: Path, output: Path) -> Job:
+    def job_on(self, data: Path, scratch: Path) -> Job:
         sets = {role: self.job["data"][role] for role in ("train", "eval")}
         sets = {role: it | {"path": data / it["path"]} if isinstance(it, dict) else it for role, it in sets.items()}
-        return Job(**self.job | {"data": self.job["data"] | sets}, output={"path": output})
+        keys = self.job | {"data": self.job["data"] | sets, "output": {"path": scratch / "run"}}
+        if self.shape:
+            keys["model"] = {"path": _save_model(self.shape, sets["train"]["path"], scratch / "model")}
+        return Job(**keys)
 
 
+def _save_model(shape: dict[str, Any], texts: Path, folder: Path) -> str:
+    """Its tokenizer is learned from the data. A published one would make the head most of so small a model."""
+    published = transformers.AutoTokenizer.from_pretrained(_SMOLLM2)
+    tokenizer = published.train_new_from_iterator(texts.read_text().splitlines(), _VOCABULARY, show_progress=False)
+    tokenizer.save_pretrained(folder)
+    tokens = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    config = transformers.AutoConfig.for_model(**shape, **tokens, vocab_size=_VOCABULARY)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VOCABULARY = 4096
+_QUESTION_AND_ANSWER = {"prompt": "Question: {question}\nAnswer:", "completion": " {answer}"}
 _GSM8K = {"train": {"path": "gsm8k/train.jsonl"}, "eval": {"path": "gsm8k/test.jsonl", "limit": 8}}
+
+# These have a quarter of the published widths, and a few of the layers. Heads keep their size, experts their number.
+_QUARTER_OF_QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 4,
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 192,
+    "norm_topk_prob": True,
+}
+_QUARTER_OF_QWEN3_5_9B = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+}
 
 WORKLOADS = {
     "lora": Workload(
         {
             "task": "sft",
-            "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+            "model": {"path": _SMOLLM2},
             "adapter": {"type": "lora", "rank": 16},
-            "data": _GSM8K | {"prompt": "Question: {question}\nAnswer:", "completion": " {answer}"},
+            "data": _GSM8K | _QUESTION_AND_ANSWER,
             "train": {"batch_size": 16, "steps": 4, "learning_rate": 2e-4},
         },
         [{"rows": 1}, {"rows": 2}, {"rows": 2, "padding_free": True}, {"rows": 4, "padding_free": True}],
@@ -62,5 +109,30 @@ WORKLOADS = {
             "train": {"batch_size": 16, "steps": 4, "learning_rate": 1e-4},
         },
         [{"rows": 1}, {"rows": 2}, {"rows": 4}, {"rows": 8}],
+    ),
+    "moe": Workload(
+        {
+            "task": "sft",
+            "adapter": {"type": "lora", "rank": 8},
+            "data": _GSM8K | _QUESTION_AND_ANSWER,
+            "train": {"batch_size": 8, "steps": 4, "learning_rate": 2e-4},
+        },
+        [
+            {"rows": 8},
+            {"rows": 4, "padding_free": True},
+            {"rows": 8, "padding_free": True},
+        ],
+        _QUARTER_OF_QWEN3_30B_A3B,
+    ),
+    "hybrid": Workload(
+        {
+            "task": "sft",
+            "adapter": {"type": "lora", "rank": 8},
+            "data": _GSM8K | _QUESTION_AND_ANSWER,
+            "train": {"batch_size": 8, "steps": 4, "learning_rate": 2e-4},
+        },
+        # With `padding_free`, transformers' own delta rule would carry its state from one example into the next.
+        [{"rows": 1}, {"rows": 2}, {"rows": 4}],
+        _QUARTER_OF_QWEN3_5_9B,
     ),
 }

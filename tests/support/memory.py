@@ -20,6 +20,8 @@ from tests.support.tiny import write_rows
 
 _CAP = "2GiB"
 _LLAMA_HEADS = {"num_attention_heads": 6, "head_dim": 64, "tie_word_embeddings": False}
+_MID_SIZED = _LLAMA_HEADS | {"hidden_size": 384, "num_key_value_heads": 2, "vocab_size": 4096, "eos_token_id": 0}
+_MIXTURE = _MID_SIZED | {"num_hidden_layers": 4}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8, "vocab_size": 4096} | _LLAMA_HEADS,
     "llama-7": {"hidden_size": 640, "intermediate_size": 2560, "num_hidden_layers": 7, "vocab_size": 5003}
@@ -31,6 +33,13 @@ MODELS: dict[str, dict[str, Any]] = {
     "mamba": {"hidden_size": 256, "num_hidden_layers": 6, "vocab_size": 4096, "state_size": 16},
     "mamba2": {"hidden_size": 256, "num_hidden_layers": 6, "vocab_size": 4096, "state_size": 64, "num_heads": 32},
     "hgrn_bit": {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6, "vocab_size": 8192},
+    "qwen3_moe": _MIXTURE | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192},
+    "gpt_oss": _MIXTURE | {"num_local_experts": 16, "intermediate_size": 384, "sliding_window": 128},
+    "qwen3_5_text": _MID_SIZED
+    | {"num_hidden_layers": 8, "intermediate_size": 1024, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "granitemoehybrid": _MIXTURE
+    | {"layer_types": ["mamba", "mamba", "mamba", "attention"], "mamba_n_heads": 12, "mamba_d_state": 64}
+    | {"num_local_experts": 16, "intermediate_size": 192, "shared_intermediate_size": 384},
     "bert": {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6, "hidden_dropout_prob": 0.1},
 }
 METHODS: dict[str, dict[str, Any]] = {
@@ -80,7 +89,9 @@ class Case(NamedTuple):
         }
         options = [option for option, is_used in used.items() if is_used]
         split = f"{self.rows}×{self.accumulation}×{self.workers}"
-        job = f"{self.model} {self.method} {self.precision}" + f" {self.task}" * (self.task != "sft")
+        job = f"{self.model} {self.method} {self.precision}"
+        if self.task != "sft":
+            job += f" {self.task}"
         return ", ".join([job, f"zero {self.zero}", split, f"{self.length} tokens", *options])
 
 

@@ -74,7 +74,7 @@ class TraceRecorder(TorchDispatchMode):
         interval.traffic += traffic
         if flops and flops >= _FLOPS_OF_A_LARGE_PRODUCT * traffic / given[0].element_size():
             interval.traffic_of_products += traffic
-        interval.kernels += 1
+        interval.kernels += _launches(operation, arguments)
         if _sums_gradients(operation) and given[0].nbytes == made[0].nbytes:
             self._unless_freed = (weakref.ref(given[0].untyped_storage()), interval.change)
         else:
@@ -117,6 +117,14 @@ def in_backward_pass() -> bool:
 
 def _sums_gradients(operation: OpOverload) -> bool:
     return operation in _IN_PLACE_WHEN_UNWATCHED and in_backward_pass() and not torch.is_grad_enabled()
+
+
+def _launches(operation: OpOverload, arguments: Sequence[Any]) -> int:
+    """Counts the kernels of one operation. The loop over a mixture's experts has one for each."""
+    if operation.name() != "orchestrator::looped_grouped_mm_":
+        return 1
+    _left, _right, bounds, *_ = arguments
+    return len(bounds) - 1
 
 
 def _scratch(operation: OpOverload, given: list[torch.Tensor]) -> int:
