@@ -114,7 +114,9 @@ class Contest:
         }
         (folder := next(self._folders)).mkdir()
         (folder / "order.json").write_text(json.dumps(order))
-        launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"] * is_sharded
+        launcher = []
+        if is_sharded:
+            launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
         watched = watch([sys.executable, *launcher, "-m", "benchmarks.speed.peer", str(folder)], folder / "steps")
         return watched, json.loads((folder / "results.json").read_text())
 

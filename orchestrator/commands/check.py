@@ -5,7 +5,7 @@ from orchestrator.spec.events import Event, Listener, Notice
 from orchestrator.spec.findings import Findings
 from orchestrator.spec.job import Job
 from orchestrator.tasks.findings import findings_of
-from orchestrator.tasks.prepare import prepare
+from orchestrator.tasks.prepare import prepare_for_training
 
 
 def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
@@ -20,9 +20,9 @@ def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
         else:
             emit(event)
 
-    prepared = prepare(job, listen)
+    job, prepared = prepare_for_training(job, listen)
     job = job.with_labels(prepared.labels)
-    if job.adapter and job.adapter.path:
+    if job.adapter and (job.adapter.path or job.adapter.also_train or job.model.new_tokens):
         from orchestrator.models.loading import weightless_model
 
         weightless_model(job.replace({"train.precision": "fp32"}), listen)

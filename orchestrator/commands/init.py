@@ -23,7 +23,8 @@ from orchestrator.tasks.guessing import Columns
 from orchestrator.tasks.prepare import preflight
 
 _ROWS_LOOKED_AT = 2000
-_FEWEST_ROWS_TO_HOLD_OUT, _FEWEST_EVAL_ROWS = 40, 10
+_FEWEST_ROWS_TO_HOLD_OUT = 40
+_FEWEST_EVAL_ROWS = 10
 
 
 class _Guessable(Layouts):
@@ -52,8 +53,8 @@ def write_first_job(model: str, data: str, task: str | None, file: Path) -> Job:
             "Name its columns prompt and completion, or text and label; or write data.prompt and the like yourself, as "
             "in docs/data.md."
         )
-    model, data = (_from(file, path) for path in (anchor_unless_hub_id(model, Path.cwd()), spec.path))
-    text = _text(*guess, model, data, len(rows), file)
+    model_path = _as_seen_from(file, anchor_unless_hub_id(model, Path.cwd()))
+    text = _job_text(*guess, model_path, _as_seen_from(file, spec.path), len(rows))
     job = Job._of_file(parse(text, str(file)), file)
     preflight(job)
     _require_model(job)
@@ -73,13 +74,13 @@ def _guesses(names: list[str], rows: Sequence[Cells] = ()) -> list[tuple[TaskKin
     return [(kind, guess.data_keys) for kind, guess in guesses]
 
 
-def _from(file: Path, path: Any) -> str:
-    """As the job file must name it."""
+def _as_seen_from(file: Path, path: Any) -> str:
+    """Gives the path as the job file must name it."""
     folder = file.absolute().parent
     return f"./{Path(path).relative_to(folder)}" if Path(path).is_relative_to(folder) else str(path)
 
 
-def _text(kind: TaskKind, keys: dict[str, str], model: str, data: str, rows: int, file: Path) -> str:
+def _job_text(kind: TaskKind, keys: dict[str, str], model: str, data: str, rows: int) -> str:
     share = round(max(0.05, _FEWEST_EVAL_ROWS / max(rows, 1)), 2)
     # Lines of a text become fewer blocks.
     evaluates = rows >= (_ROWS_LOOKED_AT if kind.joins_documents else _FEWEST_ROWS_TO_HOLD_OUT)

@@ -79,33 +79,34 @@ def _resolve_or_assume(job: Job, hardware: Hardware, emit: Listener) -> Resolved
 
 
 def _assumed_length(job: Job) -> int:
-    """For data that cannot be read."""
+    """Gives the length to plan with where the data cannot be read."""
     return job.data.max_length or min(BLOCK_LENGTH, length_limit(job, load_config(job.model)) or BLOCK_LENGTH)
 
 
 def longest_sizes(job: Job) -> list[Sizes]:
-    config, length = load_config(job.model), _assumed_length(job)
+    config = load_config(job.model)
+    length = _assumed_length(job)
     if length > (Limits.of(config).positions or math.inf):
         raise JobError(
             f"data.max_length is {length:,}, but the model has only {Limits.of(config).positions:,} positions. "
             "Lower it to that."
         )
     sequences, answer_length = _answers(job)
-    row = (
-        (length, answer_length, sequences * answer_length)
-        if config.is_encoder_decoder
-        else (length, 0, sequences * max(1, min(answer_length, length - 1)))
-    )
     if job.task_kind.head:
-        row = (length, 0, 1)
+        target_length, weight = 0, 1
+    elif config.is_encoder_decoder:
+        target_length, weight = answer_length, sequences * answer_length
+    else:
+        target_length, weight = 0, sequences * max(1, min(answer_length, length - 1))
     count = max(job.train.batch_size, job.output.eval_generate)
-    sizes = Sizes.of(np.full(count, row[0]), np.full(count, row[1]), np.full(count, row[2]), sequences)
-    return [sizes] * (2 if job.data.eval else 1)
+    sizes = Sizes.of(np.full(count, length), np.full(count, target_length), np.full(count, weight), sequences)
+    return [sizes, sizes] if job.data.eval else [sizes]
 
 
 def _answers(job: Job) -> tuple[int, int]:
-    """How many an example has, and the most tokens in one."""
-    length, choices = _assumed_length(job), job.data.choices
+    """Gives how many answers an example has, and the most tokens in one."""
+    length = _assumed_length(job)
+    choices = job.data.choices
     if not isinstance(choices, list):
         return job.task_kind.sequences, length
     if not any(Template(choice, "choices").fields for choice in choices):

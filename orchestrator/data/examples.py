@@ -128,6 +128,17 @@ class Examples:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def trained_tokens(self) -> set[int]:
+        """Gives the ids that occur where a token is learned. A task of the user's may not tell where that is."""
+        tokens: set[int] = set()
+        if "target_ids" in self._arrays:
+            for ids in self._arrays["target_ids"].chunks:
+                tokens.update(ids.flatten().unique().to_pylist())
+        elif "trained" in self._arrays:
+            for ids, mask in zip(self._arrays["input_ids"].chunks, self._arrays["trained"].chunks, strict=True):
+                tokens.update(ids.flatten().filter(mask.flatten()).unique().to_pylist())
+        return tokens
+
     def __getitem__(self, index: int) -> Example:
         stored = {name: column[index].values.to_numpy(zero_copy_only=False) for name, column in self._arrays.items()}
         return stored | {name: rows[index] for name, rows in self.columns.items()}

@@ -6,7 +6,7 @@ from orchestrator.data.cache import Entry
 from orchestrator.data.columns import folded, listed
 from orchestrator.data.layouts.conversations import WITH_TOOLS
 from orchestrator.data.layouts.supervised import ALPACA, ALPACA_AS_CHATS
-from orchestrator.data.layouts.unread import LIKELY_MEANT
+from orchestrator.data.layouts.unread import LIKELY_MEANT, MEDIA_COLUMNS
 from orchestrator.data.rows import shown
 from orchestrator.data.sources import Source
 from orchestrator.data.tally import Tally
@@ -39,6 +39,12 @@ _WORDS = {
         "with label: false",
         "In preference data that marks a bad answer, which sft would learn like any other. Remove those rows. If the "
         "column means something else, rename it, or read it in data.prompt or data.completion.",
+    ),
+    "media": (
+        "row",
+        "with an image, a video or a sound in a column, which the model would never see, as only text is trained",
+        "Remove that column. To train on the text alone, name its columns in data.text, or in data.prompt and "
+        "data.completion.",
     ),
     "split_token": (
         "row",
@@ -98,6 +104,8 @@ def notices(source: Source, entry: Entry) -> Iterator[Notice]:
     """Yields all that the user should hear about a source."""
     tally = entry.tally
     for kind in tally.places:
+        if kind == "media":  # if they are not refused, their column is named as one that nothing reads
+            continue
         if kind != "undesirable" or _has_bad_answers(tally):
             yield Notice(message=_sentence(source, kind, tally), warning=kind not in _NO_CAUSE_FOR_CONCERN)
     yield from _reading_notices(source, tally)
@@ -182,6 +190,13 @@ def require_usable(source: Source, entry: Entry) -> None:
 def refuse_bad_answers(source: Source, entry: Entry) -> None:
     if _has_bad_answers(entry.tally):
         raise DataError(_sentence(source, "undesirable", entry.tally))
+
+
+def refuse_media(source: Source, entry: Entry) -> None:
+    """A job that picks its columns in a template has chosen to leave the others out, such as a product's photo."""
+    if entry.tally.counts["media"] and not source.layouts.keys.keys() & {"text", "prompt"}:
+        columns = [column for column in entry.tally.unread_columns if folded(column) in MEDIA_COLUMNS]
+        raise DataError(f"{listed(columns)}: {_sentence(source, 'media', entry.tally)}")
 
 
 def _has_bad_answers(tally: Tally) -> bool:

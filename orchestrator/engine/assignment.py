@@ -1,6 +1,7 @@
 """What the workers of one attempt are told to do."""
 
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from orchestrator.data.examples import EncodedData
 from orchestrator.data.resolved import ResolvedJob
@@ -8,8 +9,14 @@ from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
 from orchestrator.storage.checkpoints import Checkpoint
 
-Order = bool | Plan
-"""What the driver wants of its workers now: whether to stop, or which plan to measure."""
+
+class Signal(Enum):
+    GO_ON = auto()
+    STOP = auto()
+
+
+Order = Signal | Plan
+"""What the driver wants of its workers now: to go on, to stop, or to measure this plan."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 
 from orchestrator.data.batches import hard_micro_batches, real_tokens, step_batch
 from orchestrator.data.examples import Examples
-from orchestrator.engine.assignment import Assignment, Order
+from orchestrator.engine.assignment import Assignment, Order, Signal
 from orchestrator.engine.compiling import compile_layers
 from orchestrator.engine.dry_run import dry_step
 from orchestrator.engine.evaluation import evaluating
@@ -62,9 +62,10 @@ def measure_plans(assignment: Assignment, device: torch.device, emit: Listener, 
 
 def _ordered(order: Callable[[], Order]) -> Iterator[Plan]:
     done = None
-    while (wanted := order()) is not True:
+    while (wanted := order()) is not Signal.STOP:
         if isinstance(wanted, Plan) and wanted != done:
-            yield (done := wanted)
+            done = wanted
+            yield wanted
         time.sleep(_POLL_SECONDS)
 
 

@@ -2,14 +2,21 @@
 
 NAME = "default"
 """What PEFT calls the model's one adapter."""
+TOKEN_ROWS = "token_rows"
+"""The parameter that holds the trained rows of a frozen table of tokens."""
+TOKEN_ROWS_IN_PEFT = "token_adapter.trainable_tokens_delta"
 
 
 def name_in_peft_file(name: str) -> str:
-    return "base_model.model." + name.replace(f".{NAME}", "").replace("magnitude_vector.weight", "magnitude_vector")
+    name = name.replace(f".{NAME}", "")
+    name = name.replace("magnitude_vector.weight", "magnitude_vector")
+    name = name.replace(TOKEN_ROWS, TOKEN_ROWS_IN_PEFT)
+    return f"base_model.model.{name}"
 
 
 def is_adapter_weight(name: str) -> bool:
-    return NAME in name.split(".")
+    parts = name.split(".")
+    return NAME in parts or TOKEN_ROWS in parts
 
 
 def name_without_adapter(name: str) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -15,12 +15,14 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.adapter_names import NAME, matches
+from orchestrator.models.also_trained import is_inside, train_new_tokens, train_whole, whole_modules
 from orchestrator.models.bitsandbytes_import import import_bitsandbytes
 from orchestrator.models.experts.structure import ExpertMatrix, expert_matrices, router_parts
 from orchestrator.models.experts.targets import is_named_by, targeted_matrices
 from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import head_modules, head_parameters, is_classifier
 from orchestrator.models.seeded import seeded_by_name
+from orchestrator.models.token_rows import tables_with_rows
 from orchestrator.models.towers import removed_towers
 from orchestrator.models.trained_adapter import TrainedAdapter
 from orchestrator.spec.errors import JobError, did_you_mean
@@ -34,23 +36,29 @@ _SCALED_INPUTS = re.compile(r".*\.(wo|down_proj|mlp\.c_proj|fc2|fc_out|dense_4h_
 
 
 def add_adapter(
-    model: PreTrainedModel, spec: AdapterSpec, trained: TrainedAdapter | None = None, skip_experts: bool = False
+    model: PreTrainedModel,
+    spec: AdapterSpec,
+    trained: TrainedAdapter | None = None,
+    skip_experts: bool = False,
+    new_tokens: Sequence[int] = (),
 ) -> None:
-    """Freezes a skeleton, but for a classifier's head, and adds weightless adapter layers to it."""
+    """Adds weightless adapter layers to a skeleton, and freezes all that does not train beside them."""
     spec = spec.with_defaults()
+    whole = whole_modules(model, [*(spec.also_train or ()), *(trained.whole_modules if trained else ())])
     if trained:
         layers, matrices = trained.targets_in(model)
         spec = spec.model_copy(update={"targets": layers})
         layers = _linear_targets(model, spec) if layers else []
     else:
         layers, matrices = _targets(model, spec, skip_experts)
+    layers = _without_whole_modules(layers, whole, are_chosen=spec.targets is not None, has_others=bool(matrices))
     config = _peft_config(model, spec, layers, matrices, trained)
     with suppress(ImportError):
         import_bitsandbytes()  # before PEFT does
     with warnings.catch_warnings(), _as_ordinary_model(model):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for each layer, and says so
         inject_adapter_in_model(config, model, NAME, low_cpu_mem_usage=True)
-    if expert_matrices(model) or removed_towers(model):
+    if expert_matrices(model) or removed_towers(model) or whole:
         # PEFT has shortened the names. On loading, it would take a bare `up_proj` for the experts', at twice the rank,
         # and a bare `q_proj` for the towers' too.
         config.target_modules = set(layers)
@@ -58,6 +66,17 @@ def add_adapter(
         _add_dropout(model, spec.dropout)
     for weight in head_parameters(model).values():
         weight.requires_grad = True
+    train_whole(model, config, whole)
+    train_new_tokens(model, config, list(new_tokens), trained)
+
+
+def _without_whole_modules(layers: list[str], whole: list[str], are_chosen: bool, has_others: bool) -> list[str]:
+    """Takes what trains in full out of the default targets. Targets that the user chose are never dropped."""
+    both = [name for name in layers if is_inside(name, whole)]
+    rest = [name for name in layers if name not in both]
+    if both and (are_chosen or not (rest or has_others)):
+        raise JobError(f"adapter.also_train: {both[0]} is adapted, and cannot train in full too. Name other modules.")
+    return rest
 
 
 def _add_dropout(model: nn.Module, rate: float) -> None:
@@ -80,8 +99,12 @@ def _as_ordinary_model(model: PreTrainedModel) -> Iterator[None]:
 
 
 def why_plain_peft_fails(model: PreTrainedModel) -> str | None:
-    """Names the adapted layers that transformers' own code would bypass, if there are any."""
+    """Says why the adapter would not compute in plain PEFT what it does here, if it would not."""
     family = family_of(model.config)
+    head = model.get_output_embeddings()
+    is_untied = head is not None and head.weight is not model.get_input_embeddings().weight
+    if is_untied and getattr(model.config, "tie_word_embeddings", False) and tables_with_rows(model):
+        return "PEFT would tie the new tokens' rows of the head to the embeddings', as the config wrongly says"
     adapted = {name.rpartition(".")[2] for name in adapted_layers(model)}
     bypassed = sorted(adapted.intersection(family.bypassed_layers))
     if not bypassed:
@@ -140,6 +163,7 @@ def _peft_config(
         r=spec.rank,
         lora_alpha=spec.alpha,
         lora_dropout=0.0 if matrices else spec.dropout,
+        use_rslora=bool(spec.rslora),
         use_dora=spec.type == "dora",
         **(trained.patterns if trained else {}),
     )
@@ -194,8 +218,8 @@ def _linear_targets(model: PreTrainedModel, spec: AdapterSpec) -> list[str]:
         if not any(matches(name, target) for name in linear):
             known = [*short_names, "experts"] if expert_matrices(model) else short_names
             raise JobError(
-                f"adapter.targets: '{target}' matches no linear layer of this model (the output head cannot be "
-                f"adapted). {did_you_mean(target, known)}"
+                f"adapter.targets: '{target}' matches no linear layer of this model (embeddings and the output "
+                f"head go into adapter.also_train). {did_you_mean(target, known)}"
             )
     usual = _usual_for_ia3(linear) if spec.type == "ia3" else short_names
     if bypassed := family_of(model.config).bypassed_layers:  # left out, so that the adapter loads in plain PEFT

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError, StrictDataclassError
+from tokenizers import AddedToken
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from orchestrator.models.families.base import Family
@@ -33,8 +34,21 @@ def load_config(spec: ModelSpec) -> PreTrainedConfig:
     if derive_sizes := family_of(config).derive_sizes:
         derive_sizes(config, spec.config)
     for key, value in spec.config.items():
+        if key == "vocab_size" and type(value) is int:
+            _resize_vocabulary(config, value)
         _override(config, key, value)
+    if spec.new_tokens and "vocab_size" not in spec.config:
+        _resize_vocabulary(config, max(config.get_text_config().vocab_size, _vocabulary_of(spec)[0]))
     return config
+
+
+def _resize_vocabulary(config: PreTrainedConfig, size: int) -> None:
+    """Some configs repeat the size, for the embeddings of each layer or for a decoder's."""
+    old_size = getattr(config.get_text_config(), "vocab_size", None)
+    for part in (config, config.get_text_config()):
+        for key, value in vars(part).items():
+            if "vocab_size" in key and value == old_size:
+                setattr(part, key, size)
 
 
 def _stored_config(spec: ModelSpec) -> PreTrainedConfig:
@@ -67,13 +81,18 @@ def _native_family(stored: dict[str, Any]) -> Family:
 def _follow_tokenizer(config: PreTrainedConfig, spec: ModelSpec) -> None:
     """Where there is none, as in planning, the config stays as it is."""
     with suppress(JobError):
-        source = spec.model_dump_json(exclude={"config"})
-        files = [file.stat().st_mtime_ns for file in Path(spec.tokenizer or spec.path).glob("token*")]
-        (size, special), text = _vocabulary(source, tuple(files)), config.get_text_config()
+        size, special = _vocabulary_of(spec)
+        text = config.get_text_config()
         text.vocab_size = size
         for key, token in special.items() if spec.tokenizer else ():
             if getattr(text, key, None) is not None:
                 setattr(text, key, token)
+
+
+def _vocabulary_of(spec: ModelSpec) -> tuple[int, dict[str, int | None]]:
+    """Gives the tokenizer's size, and the ids of its special tokens by their keys in a config."""
+    changed_at = [file.stat().st_mtime_ns for file in Path(spec.tokenizer or spec.path).glob("token*")]
+    return _vocabulary(spec.model_dump_json(exclude={"config"}), tuple(changed_at))
 
 
 @cache
@@ -111,7 +130,23 @@ def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
     # Without tokenizer files, transformers builds one of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise JobError(f"{key}: {path} has no tokenizer files. Name a tokenizer in model.tokenizer.")
+    if spec.new_tokens:
+        _add_tokens(tokenizer, spec.new_tokens)
     return tokenizer
+
+
+def _add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
+    """They are not marked as special, so that decoding keeps them."""
+    known = tokenizer.get_vocab()
+    added = tokenizer.get_added_vocab()
+    for token in tokens:
+        if token in known and token not in added:
+            raise JobError(
+                f"model.new_tokens: {token!r} is an ordinary token of this tokenizer already, and as a new one it "
+                f"would be cut out of the words that contain it. Remove it, or give it another spelling, such as "
+                f"'<{token}>'."
+            )
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
 
 
 def _refuse_native_without_tokenizer(spec: ModelSpec) -> None:

@@ -19,11 +19,13 @@ from orchestrator.models.experts.targets import why_experts_are_left_out
 from orchestrator.models.heads import decoder_head, head_parameters, labels_in, make_classifier
 from orchestrator.models.layout import Layout
 from orchestrator.models.network import Network
+from orchestrator.models.new_tokens import NewTokens, token_tables
 from orchestrator.models.pretrained import PretrainedWeights
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.quantize import quantize_model, quantized_by_name, quantized_share
 from orchestrator.models.seeded import random_weights
 from orchestrator.models.skeleton import build_skeleton, config_has_separate_head, untie_head
+from orchestrator.models.token_rows import tables_with_rows
 from orchestrator.models.towers import random_towers
 from orchestrator.models.trained_adapter import TrainedAdapter
 from orchestrator.models.weight_files import Reader
@@ -41,13 +43,19 @@ class ModelLoader:
     """The job's model and adapter without weights, and the source of those weights."""
 
     def __init__(self, job: Job, emit: Listener) -> None:
-        self._job, self.dtype = job, DTYPES[job.train.precision]
+        self._job = job
+        self.dtype = DTYPES[job.train.precision]
+        self.new_tokens = NewTokens.of(job.model)
         self.model = _skeleton(job, self.dtype)
         self._stored = PretrainedWeights(job.model, self.model) if job.model.init == "pretrained" else None
-        if self._stored.has_separate_head() if self._stored else config_has_separate_head(self.model.config):
+        if self._stored:
+            has_separate_head = self._stored.has_separate_head()
+        else:
+            has_separate_head = config_has_separate_head(self.model.config)
+        if has_separate_head:
             untie_head(self.model)
         self._drawn = self._new_weights(emit)
-        self.trained: dict[str, Reader] = _adapt(self.model, job, emit, self._stored)
+        self.trained: dict[str, Reader] = _adapt(self.model, job, self.new_tokens, emit, self._stored)
         """Values that take the place of the stored or initial ones, by parameter name."""
         if job.model.quantization != "none" and (share := quantized_share(self.model)) < 1 / 2:
             message = f"Only {share:.0%} of this model's weights are in plain linear layers, and so in 4 bits."
@@ -77,35 +85,69 @@ class ModelLoader:
         return [first_names[name] for name in self._stored.names()] if self._stored else []
 
     def stored_buffer(self, name: str, default: torch.Tensor) -> torch.Tensor:
-        return read().to(default.dtype) if self._stored and (read := self._stored.reader(name)) else default
+        read = self._stored.reader(name) if self._stored else None
+        return self._fitted_buffer(read(), default).to(default.dtype) if read else default
+
+    def stored_head(self) -> torch.Tensor | None:
+        """Reads the head's weight, [vocabulary, hidden size], as the model's files have it."""
+        if self._stored is None:
+            return None
+        head = self.model.get_output_embeddings().weight
+        names = [name for name, tensor in self.model.state_dict(keep_vars=True).items() if tensor is head]
+        read = next(filter(None, map(self._stored.reader, names)), None)
+        return read() if read else None
 
     def base_values(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Gives the weights without the adapter's. A tied one comes once, under its first name.
 
         A weight that the model holds quantized comes in its `QuantizedWeight.stored_shape`, for `pack`.
         """
-        first_names, seen = self._first_names(), set()
+        first_names = self._first_names()
+        seen = set()
+        by_token = self._names_of_token_tables()
         stored = self._stored.values(quantized_by_name(self.model)) if self._stored else ()
         for stored_name, value in chain(stored, self._drawn):
-            if (name := first_names[stored_name]) not in seen:
+            name = first_names[stored_name]
+            if name not in seen:
                 seen.add(name)
-                yield name, self.trained[name]() if name in self.trained else value
+                if name in self.trained:
+                    value = self.trained[name]()
+                elif name in by_token:
+                    value = self.new_tokens.extended(value)
+                yield name, value
             del value  # before the next is read
 
+    def _names_of_token_tables(self) -> set[str]:
+        if not self.new_tokens.ids:
+            return set()
+        return {f"{name}.{kind}" for name in token_tables(self.model) for kind in ("weight", "bias")}
+
+    def _fitted_buffer(self, value: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+        """BART's kind keeps an offset for each token's logit in a buffer. New tokens get none."""
+        if value.shape[-1:] == (self.new_tokens.stored_rows,) and buffer.shape[-1:] == (self.new_tokens.rows,):
+            return nn.functional.pad(value, (0, buffer.shape[-1] - value.shape[-1]))
+        return value
+
+    def _slots(self) -> dict[str, torch.Tensor]:
+        """Gives the model's parameters and stored buffers, by the names that they have without an adapter."""
+        return {name_without_adapter(name): slot for name, slot in self.model.state_dict(keep_vars=True).items()}
+
     def _first_names(self) -> dict[str, str]:
-        slots = {name_without_adapter(name): it for name, it in self.model.state_dict(keep_vars=True).items()}
+        slots = self._slots()
         first = {id(slot): name for name, slot in reversed(slots.items())}
         return {name: first[id(slot)] for name, slot in slots.items()}
 
     def _values(self, device: torch.device) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
-        slots = {name_without_adapter(name): slot for name, slot in self.model.state_dict(keep_vars=True).items()}
+        slots = self._slots()
+        tables = tables_with_rows(self.model)
         adapted = {f"{name}.weight": layer for name, layer in adapted_layers(self.model).items()}
-        quantized, trained = quantized_weights(self.model), {slots[name]: read for name, read in self.trained.items()}
+        quantized = quantized_weights(self.model)
+        trained = {slots[name]: read for name, read in self.trained.items()}
         experts = adapted_experts(self.model)
         for name, value in self.base_values():
             slot = slots[name]
             if not isinstance(slot, nn.Parameter):
-                slot.copy_(value)
+                slot.copy_(self._fitted_buffer(value, slot))
                 continue
             weight = quantized.get(slot)
             _check_shape(name, value, weight.stored_shape if weight else slot.shape)
@@ -119,6 +161,9 @@ class ModelLoader:
             if name in experts:
                 for parameter, initial in experts[name].initial_values(self._job.train.seed):
                     yield parameter, trained[parameter]() if parameter in trained else initial
+            if name in tables:
+                rows = tables[name].token_rows
+                yield rows, trained[rows]() if rows in trained else value[tables[name].token_ids]
             yield slot, value
 
     def _new_weights(self, emit: Listener) -> Weights:
@@ -155,7 +200,7 @@ def weightless_model(job: Job, emit: Listener = ignore) -> PreTrainedModel:
     model = _skeleton(job, DTYPES[job.train.precision])
     if config_has_separate_head(model.config):
         untie_head(model)
-    _adapt(model, job, emit)
+    _adapt(model, job, NewTokens.of(job.model), emit)
     return model
 
 
@@ -173,12 +218,12 @@ def _skeleton(job: Job, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def _adapt(
-    model: PreTrainedModel, job: Job, emit: Listener, stored: PretrainedWeights | None = None
+    model: PreTrainedModel, job: Job, new_tokens: NewTokens, emit: Listener, stored: PretrainedWeights | None = None
 ) -> dict[str, Reader]:
     """Gives the weights of `adapter.path`."""
     trained = TrainedAdapter(job.adapter.path, model) if job.adapter and job.adapter.path else None
     if job.adapter:
-        add_adapter(model, job.adapter, trained, bool(job.model.skip_experts))
+        add_adapter(model, job.adapter, trained, bool(job.model.skip_experts), new_tokens.ids)
         message = why_experts_are_left_out(model, job.adapter)
         if message and not trained and not job.model.skip_experts:
             emit(Notice(message=message, warning=True))

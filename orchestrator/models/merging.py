@@ -13,6 +13,7 @@ from orchestrator.models.loading import ModelLoader
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.saving import Whole
 from orchestrator.models.tensor_files import LazyTensor
+from orchestrator.models.token_rows import tables_with_rows
 from orchestrator.models.weight_files import Reader
 from orchestrator.spec.errors import JobError
 
@@ -27,6 +28,7 @@ def merged_tensors(loader: ModelLoader) -> dict[str, LazyTensor]:
     stream = _Stream(loader.base_values())
     layers = adapted_layers(model)
     experts = adapted_experts(model)
+    tables = tables_with_rows(model)
     trained = {model.get_parameter(name): reader for name, reader in loader.trained.items()}
     quantized = quantized_weights(model)
     if any(hasattr(layer.get_base_layer(), "operands") for layer in layers.values()):
@@ -45,6 +47,8 @@ def merged_tensors(loader: ModelLoader) -> dict[str, LazyTensor]:
         layer_name, _, kind = name.rpartition(".")
         if lora := experts.get(name):
             value = lora.merged(value, trained[lora.a](), trained[lora.b]())
+        elif table := tables.get(name):
+            value = value.index_copy(0, table.token_ids, trained[table.token_rows]().to(value.dtype))
         elif layer_name in layers:
             value = _merged(value.float(), kind, layer_name, layers[layer_name], loader.trained)
         return value.to(loader.dtype).contiguous()

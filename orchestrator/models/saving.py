@@ -41,7 +41,8 @@ def save_model(
     config = copy.deepcopy(config)
     config.inference_mode = True
     config.base_model_name_or_path, config.revision = spec.path, spec.revision
-    config.modules_to_save = list(head_modules(model)) or None
+    also_trained = config.modules_to_save or []
+    config.modules_to_save = [*head_modules(model), *also_trained] or None
     if spec.init == "random":  # this base exists nowhere else
         quantized = quantized_weights(model)
         base = {
@@ -52,6 +53,9 @@ def save_model(
         save_whole_model(model, base, layout, folder / "base", writes)
         config.base_model_name_or_path, config.revision = str(folder / "base"), None
     adapter = {name_in_peft_file(name): whole(tensor) for name, tensor in tensors.items() if tensor.requires_grad}
+    for module in also_trained:  # PEFT loads each with its buffers, and a tied weight under each of its names
+        for name, tensor in model.get_submodule(module).state_dict(prefix=f"{module}.", keep_vars=True).items():
+            adapter[name_in_peft_file(name)] = whole(tensor)
     _save_tensors(adapter, folder / "adapter_model.safetensors", writes)
     if writes:
         with staged_into(folder) as scratch:

@@ -8,6 +8,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from orchestrator.models.token_rows import with_token_rows
+
 _LOGITS_IN_A_CHUNK = 2**24
 _FEWEST_TOKENS_IN_A_CHUNK = 256  # fewer would leave a GPU waiting for the head's weights
 
@@ -28,6 +30,8 @@ class TokenScorer(nn.Module):
         config = model.config.get_text_config()
         self.weight = head.weight
         self.bias = head.bias
+        self.token_rows = getattr(head, "token_rows", None)
+        self.register_buffer("token_ids", getattr(head, "token_ids", None), persistent=False)
         # A head that rounds its input and its weights, as HGRN-Bit's does, gives the two as they are multiplied.
         self._operands = getattr(type(head), "operands", None)
         self.norm_weight = head.norm.weight if self._operands else None
@@ -50,7 +54,7 @@ class TokenScorer(nn.Module):
     @property
     def is_plain(self) -> bool:
         """Whether the logits are nothing but the product of the hidden states and the weight."""
-        is_altered = self._operands or self._cap or self._scale != 1
+        is_altered = self._operands or self._cap or self._scale != 1 or self.token_rows is not None
         return not is_altered and self.bias is None and self._offset() is None
 
     def _recomputing(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -73,5 +77,8 @@ class TokenScorer(nn.Module):
         return logits if offset is None else logits + offset
 
     def _score(self, weight: torch.Tensor, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = self.after_head(functional.linear(hidden, weight, self.bias))
+        logits = functional.linear(hidden, weight, self.bias)
+        if self.token_rows is not None:
+            logits = with_token_rows(logits, hidden, self)
+        logits = self.after_head(logits)
         return -functional.cross_entropy(logits.float(), targets, reduction="none")

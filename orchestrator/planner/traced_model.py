@@ -215,6 +215,7 @@ def traced_model_of(job: Job) -> TracedModel:
         model.path,
         config,
         model.quantization,
+        repr(model.new_tokens),
         bool(model.skip_experts),
         repr(what_is_learned),
         job.plan.kernels or "auto",

@@ -20,17 +20,20 @@ def require_room(job: Job, model: PreTrainedModel, folder: RunFolder, emit: List
     saved = trained if job.model.init == "pretrained" else list(model.parameters())
     checkpoint = update_rule_of(job.train.optimizer).checkpoint_bytes(model)
     final = sum(weight.numel() * weight.element_size() for weight in saved)
-    free, stored = shutil.disk_usage(folder.location.local_path).free, len(folder.checkpoints.steps())
+    free = shutil.disk_usage(folder.location.local_path).free
+    stored = len(folder.checkpoints.steps())
     sizes = (
         f"{folder.location} has {format_bytes(free)} free, and a checkpoint takes {format_bytes(checkpoint)} and the "
         f"model {format_bytes(final)}"
     )
     # A run that resumes has an older checkpoint, which may make way for the model.
-    if free < (max(checkpoint, final) if stored else checkpoint + final):
+    least = max(checkpoint, final) if stored else checkpoint + final
+    if free < least:
         raise JobError(f"output.path: {sizes}. Free some space, or name a folder on a larger disk.")
     # The best is kept besides the latest, and an old one is deleted only when the new one is whole.
     kept = job.output.keep + bool(job.output.eval_every)
-    if free < (most := (kept - stored) * checkpoint + max(checkpoint, final)):
+    most = (kept - stored) * checkpoint + max(checkpoint, final)
+    if free < most:
         message = (
             f"{sizes}. With output.keep: {job.output.keep} a long run needs {format_bytes(most)}. Free some space, or "
             "lower output.keep."

@@ -8,6 +8,7 @@ from orchestrator.data.examples import EncodedData
 from orchestrator.runtime.fingerprints import every_tensor, is_same_start, starting_weights
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
+from orchestrator.spec.keys import flattened
 from orchestrator.storage.run_folder import Identity, Origin, RunFolder
 
 # Where a model or tokenizer is kept may change: they are compared by content.
@@ -21,14 +22,24 @@ def inherit(job: Job, earlier: Job) -> Job:
     job = job.with_skip_experts(default=bool(earlier.model.skip_experts))
     if job.task.type == earlier.task.type:
         job = job.with_labels(job.task.labels or earlier.task.labels)
+    added_rows = earlier.model.init == "pretrained" and "vocab_size" in earlier.model.config
+    if added_rows and "vocab_size" not in job.model.config:
+        job = job.with_vocabulary_size(earlier.model.config["vocab_size"])
+    job = _with_earlier_scale(job, earlier)
     return with_settled(job, precision, earlier.model.revision if same_hub_model else job.model.revision)
 
 
+def _with_earlier_scale(job: Job, earlier: Job) -> Job:
+    """Runs of format 1 store the scale of an `adapter.path` with rsLoRA as an alpha of plain LoRA."""
+    if not (job.adapter and job.adapter.path and job.adapter.rslora and earlier.adapter) or earlier.adapter.rslora:
+        return job
+    adapter = job.adapter.model_copy(update={"alpha": earlier.adapter.alpha, "rslora": None})
+    return job.model_copy(update={"adapter": adapter})
+
+
 def with_settled(job: Job, precision: str, revision: str | None) -> Job:
-    train, model = (
-        job.train.model_copy(update={"precision": precision}),
-        job.model.model_copy(update={"revision": revision}),
-    )
+    train = job.train.model_copy(update={"precision": precision})
+    model = job.model.model_copy(update={"revision": revision})
     return job.model_copy(update={"train": train, "model": model})
 
 
@@ -55,6 +66,7 @@ def reference_key(job: Job) -> str:
         starting_weights(job),
         every_tensor(job.model),
         job.model.config,
+        job.model.new_tokens,
         quantization,
         job.train.precision,
         seed,
@@ -86,29 +98,26 @@ def refuse_other_model(job: Job, origin: RunFolder) -> None:
             f"To start {job.task.type} from its weights, set {key} to {origin.model} instead."
         )
     changed = list(_differing_keys(job, earlier, ("model", "adapter")))
-    changed += differences(
-        *({"task.labels": it.task.labels, "train.optimizer": it.train.optimizer.type} for it in (job, earlier))
-    )
-    if (stored := origin.identity()) and not is_same_start(job, stored):
+    changed += differences(_labels_and_optimizer(job), _labels_and_optimizer(earlier))
+    stored = origin.identity()
+    if stored and not is_same_start(job, stored):
         changed.append("the model's files")
     if changed:
         raise JobError(f"--from: {origin.location} trained other weights. It differs in {'; '.join(changed)}.")
 
 
+def _labels_and_optimizer(job: Job) -> dict[str, Any]:
+    return {"task.labels": job.task.labels, "train.optimizer": job.train.optimizer.type}
+
+
 def _differing_keys(job: Job, earlier: Job, sections: tuple[str, ...]) -> Iterator[str]:
-    return differences(*(each.model_dump(include=set(sections), exclude=_WHERE) for each in (job, earlier)))
+    now = job.model_dump(include=set(sections), exclude=_WHERE)
+    return differences(now, earlier.model_dump(include=set(sections), exclude=_WHERE))
 
 
 def differences(now: dict[str, Any], earlier: dict[str, Any]) -> Iterator[str]:
-    new, old = dict(_leaves(now)), dict(_leaves(earlier))
+    new = {key: value for key, value in flattened(now) if value is not None}
+    old = {key: value for key, value in flattened(earlier) if value is not None}
     for key in {**new, **old}:
         if new.get(key) != old.get(key):
             yield f"{key} (was {old.get(key, 'not set')}, is {new.get(key, 'not set')})"
-
-
-def _leaves(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value

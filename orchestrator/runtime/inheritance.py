@@ -38,14 +38,16 @@ def how_start_was_trained(job: Job) -> TrainedWith | None:
     """Is None unless the job starts from what this program has saved."""
     if job.adapter and job.adapter.path:
         folder = _adapter_folder(job.adapter.path)
+    elif Path(job.model.path).is_absolute() and job.model.init != "random":
+        folder = Path(job.model.path)
     else:
-        folder = Path(job.model.path) if Path(job.model.path).is_absolute() and job.model.init != "random" else None
+        folder = None
     if folder is None:
         return None
     if run := _run_of(folder):
         identity = run.identity()
         assert identity, "it marks the folder as a run's"
-        return TrainedWith(prompt_form=identity.prompt_form, model_overrides=run.job().model.config)
+        return TrainedWith.of(run.job(), identity.prompt_form)
     return read_if_there(TrainedWith, Location(str(folder / TRAINED_WITH_FILE)))
 
 
@@ -79,7 +81,8 @@ def _finished_model(run: RunFolder, key: str) -> str:
 
 def _keys_of_start(job: Job) -> dict[str, Any]:
     keys: dict[str, Any] = {}
-    start, trained_with = job.model.path, how_start_was_trained(job)
+    start = job.model.path
+    trained_with = how_start_was_trained(job)
     if job.adapter and job.adapter.path and (folder := _adapter_folder(job.adapter.path)):
         start = str(folder) if Path(job.adapter.path).is_absolute() else job.adapter.path
         if run := _run_of(folder):
@@ -90,17 +93,26 @@ def _keys_of_start(job: Job) -> dict[str, Any]:
         stored = stored_json(start, CONFIG) or {}
         if stored.get("base_model_name_or_path") == job.model.path and not Path(job.model.path).is_absolute():
             keys["model.revision"] = stored.get("revision")
-        for name, value in trained_with.model_overrides.items() if trained_with else ():
-            if "drop" not in name:  # dropout belongs to the training, and not to what was trained
-                keys[f"model.config.{name}"] = value
+        if trained_with:
+            keys |= _model_keys(trained_with)
     if trained_with and trained_with.prompt_form == "chat" and job.model.tokenizer in (None, start):
         keys["data.chat_template"] = "model"  # which makes chats of plain prompts and answers too
     return keys
 
 
+def _model_keys(trained_with: TrainedWith) -> dict[str, Any]:
+    """Dropout belongs to the training, and not to what was trained."""
+    keys = {f"model.config.{name}": value for name, value in trained_with.model_overrides.items() if "drop" not in name}
+    if trained_with.new_tokens:
+        keys["model.new_tokens"] = trained_with.new_tokens
+    return keys
+
+
 def _refuse_other_base(job: Job, run: RunFolder) -> None:
     """A folder cannot be compared with a hub id. Of those, loading the adapter warns where the names differ."""
-    earlier, identity, folder = run.job(), run.identity(), Path(job.model.path)
+    earlier = run.job()
+    identity = run.identity()
+    folder = Path(job.model.path)
     if job.model.init == "random" and (earlier.model.init, earlier.train.seed) != ("random", job.train.seed):
         base = run.model / "base" if earlier.model.init == "random" else earlier.model.path
         raise JobError(

@@ -12,7 +12,7 @@ from orchestrator.runtime.identity import with_settled
 from orchestrator.spec.events import Event, Listener, Notice
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
-from orchestrator.tasks.prepare import Prepared, prepare, with_keys_from_data
+from orchestrator.tasks.prepare import Prepared, prepare_for_training, with_keys_from_data
 
 
 def resolve(
@@ -36,7 +36,7 @@ def resolve(
     label_notices: list[Notice] = []
     job = with_pinned_revision(job.with_defaults())
     job = with_keys_from_data(job, noting(label_notices, emit))
-    prepared = prepare(job, emit, chunk_map=chunk_map, trained_on=trained_on)
+    job, prepared = prepare_for_training(job, emit, chunk_map=chunk_map, trained_on=trained_on)
     prepared = replace(prepared, notices=[*label_notices, *prepared.notices])
     job = _with_precision(job, find_hardware(), emit)
     return ResolvedJob(job, prepared.data), prepared

@@ -19,6 +19,10 @@ class JobError(OrchestratorError):
     exit_status = 2
 
 
+class MissingEmbeddingsError(JobError):
+    """The tokenizer gives ids past the model's embeddings. A job that is yet to train gets rows for them instead."""
+
+
 class DataError(OrchestratorError):
     """The data cannot be read, or cannot be trained on."""
 

@@ -182,6 +182,10 @@ class Job(Section):
             return self
         return self.model_copy(update={"model": self.model.model_copy(update={"skip_experts": default})})
 
+    def with_vocabulary_size(self, size: int) -> "Job":
+        model = self.model.model_copy(update={"config": self.model.config | {"vocab_size": size}})
+        return self.model_copy(update={"model": model})
+
     def with_labels(self, labels: list[str] | None) -> "Job":
         return self.model_copy(update={"task": self.task.model_copy(update={"labels": labels})}) if labels else self
 

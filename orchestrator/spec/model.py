@@ -1,5 +1,6 @@
 """The `model` and `adapter` sections of a job."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -24,6 +25,9 @@ class ModelSpec(Section):
     """Overrides of the model's config, such as its dropout."""
     tokenizer: str | None = None
     """Hub id or folder of the tokenizer, if it is not the model's."""
+    new_tokens: Annotated[list[Annotated[str, Field(pattern=r"\S")]], Field(min_length=1)] | None = None
+    """Texts that each become one token, with a row of the embeddings and the head that trains under an adapter too. A
+    token that the tokenizer has already keeps its row, which then trains as well."""
     revision: str | None = None
     """Branch, tag or commit on the hub. A run pins the commit at its first start."""
     trust_remote_code: bool = False
@@ -37,12 +41,16 @@ class AdapterSpec(Section):
     """LoRA and DoRA: the rank. Default: 16."""
     alpha: PositiveFloat | None = None
     """LoRA and DoRA: updates are scaled by alpha / rank. Default: 2 × rank."""
+    rslora: bool | None = None
+    """LoRA and DoRA: scales updates by alpha / √rank instead (rank-stabilized LoRA). Default: false."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """LoRA and DoRA: dropout on the adapter's input. Default: 0."""
     targets: Annotated[list[str], Field(min_length=1)] | None = None
     """Names of the layers to adapt. Default: for LoRA and DoRA every linear layer but the head and routers, and for
     LoRA also a mixture's `experts`; for IA3 the keys, values and feed-forward activations. In Mamba, `in_proj` and
     `x_proj`."""
+    also_train: Annotated[list[str], Field(min_length=1)] | None = None
+    """Names of modules that train in full beside the adapter and are saved with it, as in `[embed_tokens, lm_head]`."""
     path: Annotated[str, Field(min_length=1)] | None = None
     """A trained adapter to start from: a PEFT folder or hub id, a finished run, or a T-Few `.pt` file. It gives the
     type, rank, alpha and targets, and unless the job names others, the tokenizer, chat template and stop tokens."""
@@ -55,7 +63,7 @@ class AdapterSpec(Section):
 
     @model_validator(mode="after")
     def _only_keys_that_apply(self) -> Self:
-        given = [key for key in ("rank", "alpha", "dropout") if getattr(self, key) is not None]
+        given = [key for key in ("rank", "alpha", "rslora", "dropout") if getattr(self, key) is not None]
         if self.type == "ia3" and given:
             raise ValueError(f"IA3 has no {' or '.join(given)}; remove that, or use type lora")
         if self.path and self.targets:
@@ -64,6 +72,8 @@ class AdapterSpec(Section):
 
     def with_defaults(self) -> "AdapterSpec":
         stored = stored_settings(self.path) if self.path else {}
+        if stored.get("rslora") and not self.rslora and self.alpha == stored["alpha"] * math.sqrt(stored["rank"]):
+            stored |= {"alpha": self.alpha, "rslora": False}  # the same scale, given as that of plain LoRA
         for key, value in stored.items():
             if getattr(self, key) not in (None, value):
                 raise JobError(f"adapter.{key} is {getattr(self, key)}, but {self.path} has {value}. Remove the key.")
@@ -71,4 +81,5 @@ class AdapterSpec(Section):
             return self
         rank = self.rank or 16
         usual = {"rank": rank, "alpha": self.alpha or 2.0 * rank, "dropout": self.dropout or 0.0}
-        return self.model_copy(update=usual | stored)
+        rslora = stored.get("rslora", self.rslora) or None  # so that false and no key are the same job
+        return self.model_copy(update=usual | stored | {"rslora": rslora})

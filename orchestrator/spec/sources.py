@@ -80,7 +80,7 @@ def _is_list_of_dicts(value: Any) -> bool:
 
 def _choices(value: Any) -> str | list[str]:
     choices = list(map(label_text, value)) if isinstance(value, list | tuple) else value
-    is_list = isinstance(choices, list) and len(choices) > 1 and all(isinstance(it, str) and it for it in choices)
+    is_list = isinstance(choices, list) and len(choices) > 1 and all(isinstance(one, str) and one for one in choices)
     if not (is_list or (isinstance(choices, str) and choices)):
         raise ValueError("give a list of two or more texts, each in quotes, or the name of a column that holds a list")
     if is_list and any(isinstance(choice, bool) for choice in value):
@@ -91,7 +91,7 @@ def _choices(value: Any) -> str | list[str]:
 def _label_map(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    if odd := [it for it in value.values() if not isinstance(it, str | int)]:
+    if odd := [name for name in value.values() if not isinstance(name, str | int)]:
         raise ValueError(f"{odd[0]!r} is neither text nor a whole number; put it in quotes")
     return {label_text(key): label_text(it) if isinstance(it, bool) else it for key, it in value.items()}
 

@@ -1,7 +1,6 @@
 """The files of `adapter.path`, and the settings that they dictate. No weights are read here."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ _UNDERSTOOD = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "init_lora_weights"),
     *("target_parameters", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("fan_in_fan_out", "bias"),
-    *("modules_to_save", "ensure_weight_tying", "lora_dropout", "qalora_group_size", "megatron_core"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "lora_dropout"),
+    *("qalora_group_size", "megatron_core"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "runtime_config"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("enable_lora", "merge_weights", "loraplus_lr_ratio"),
@@ -80,12 +80,12 @@ def stored_settings(path: str) -> dict[str, Any]:
         raise JobError(f"adapter.path: {path} is no LoRA, DoRA or IA3 adapter (its type is {kind}). Use one of those.")
     _refuse_changed_base(path, config.get("init_lora_weights"))
     understood = set(_UNDERSTOOD)
-    if config.get("target_parameters") and not config.get("use_rslora"):
+    if config.get("target_parameters"):
         understood.update(PATTERNS)  # PEFT itself sets these for a mixture's experts
     if options := [key for key, value in config.items() if value and key not in understood]:
         raise JobError(f"adapter.path: {path} uses {options[0]}, which is not supported. Merge it into its model.")
-    alpha *= math.sqrt(rank) if config.get("use_rslora") else 1  # which divides by the rank's root
-    return {"type": "dora" if config.get("use_dora") else "lora", "rank": rank, "alpha": float(alpha)}
+    kind = "dora" if config.get("use_dora") else "lora"
+    return {"type": kind, "rank": rank, "alpha": float(alpha), "rslora": bool(config.get("use_rslora"))}
 
 
 def _refuse_changed_base(path: str, init: Any) -> None:

@@ -68,6 +68,12 @@ class TrainedWith(Stored):
     prompt_form: Literal["plain", "chat", "alpaca"]
     model_overrides: dict[str, Any]
     """The job's `model.config`, which an adapter's own files do not hold."""
+    new_tokens: list[str] | None = None
+    """Likewise for its `model.new_tokens`."""
+
+    @classmethod
+    def of(cls, job: Job, prompt_form: Literal["plain", "chat", "alpaca"]) -> "TrainedWith":
+        return cls(prompt_form=prompt_form, model_overrides=job.model.config, new_tokens=job.model.new_tokens)
 
 
 class Evaluation(BaseModel, extra="allow"):

@@ -52,7 +52,7 @@ def save_companions(
             settings.pop("_from_model_config", None)  # else the model's config would overrule these
             Path(scratch, "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
         tokenizer.save_pretrained(scratch)
-    TrainedWith(prompt_form=form, model_overrides=job.model.config).write(folder / TRAINED_WITH_FILE)
+    TrainedWith.of(job, form).write(folder / TRAINED_WITH_FILE)
 
 
 def _settings_of_adapter(job: Job) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from orchestrator.data.examples import EncodedData, PromptForm
 from orchestrator.data.layouts import Layouts
 from orchestrator.data.layouts.supervised import ALPACA
 from orchestrator.data.mixing import Mixture, mix
-from orchestrator.data.notices import no_rows, notices, refuse_bad_answers, require_usable
+from orchestrator.data.notices import no_rows, notices, refuse_bad_answers, refuse_media, require_usable
 from orchestrator.data.repeats import Repeats, duplicates, origins_in, overlap
 from orchestrator.data.sources import Source, open_source
 from orchestrator.data.tally import Tally
-from orchestrator.spec.errors import DataError, JobError
+from orchestrator.spec.errors import DataError, JobError, MissingEmbeddingsError
 from orchestrator.spec.events import Event, Listener, Notice, Phase
 from orchestrator.spec.goals import goal_of
 from orchestrator.spec.job import Job
@@ -96,6 +96,7 @@ class Encoding:
         require_usable(source, entry)
         if not self.format_1:
             refuse_bad_answers(source, entry)
+            refuse_media(source, entry)
         for notice in notices(source, entry):
             self._emit(notice)
         return EncodedSource(source, entry)
@@ -150,6 +151,35 @@ def encode(
     job: Job, emit: Listener, *, chunk_map: ChunkMap = in_this_process, trained_on: str | None = None
 ) -> EncodedData:
     return prepare(job, emit, chunk_map=chunk_map, trained_on=trained_on).data
+
+
+def prepare_for_training(
+    job: Job, emit: Listener, *, chunk_map: ChunkMap = in_this_process, trained_on: str | None = None
+) -> tuple[Job, Prepared]:
+    """Is like `prepare`, but where the data needs tokens past the embeddings, it gives a job that adds their rows."""
+    try:
+        return job, prepare(job, emit, chunk_map=chunk_map, trained_on=trained_on)
+    except MissingEmbeddingsError:
+        tokenizer = tokenizer_for(job)
+        if "vocab_size" in job.model.config or not _extends_own_tokenizer(tokenizer, job):
+            raise
+    job = job.with_vocabulary_size(len(tokenizer))
+    message = f"The tokenizer has more tokens than the model, which gets new rows for them: {len(tokenizer):,} in all."
+    notice = Notice(message=message)
+    emit(notice)
+    prepared = prepare(job, emit, chunk_map=chunk_map, trained_on=trained_on)
+    return job, replace(prepared, notices=[notice, *prepared.notices])
+
+
+def _extends_own_tokenizer(tokenizer: "PreTrainedTokenizerBase", job: Job) -> bool:
+    """With any other tokenizer, the model's trained rows would stand for the wrong tokens."""
+    from orchestrator.models.config import load_tokenizer
+
+    try:
+        own = load_tokenizer(job.model.model_copy(update={"tokenizer": None, "new_tokens": None}))
+    except JobError:  # it has none to compare with
+        return True
+    return own.get_vocab().items() - own.get_added_vocab().items() <= tokenizer.get_vocab().items()
 
 
 def prepare(

@@ -7,7 +7,7 @@ import pytest
 from orchestrator import Plan
 from orchestrator.cluster.failures import Cause, Failure
 from orchestrator.data.batches import step_batch
-from orchestrator.engine.assignment import TrialRules
+from orchestrator.engine.assignment import Signal, TrialRules
 from orchestrator.engine.measuring import measure_plans
 from orchestrator.spec.units import MIB
 from tests.support.ranks import assign, on_ranks
@@ -24,7 +24,7 @@ def measured(device, assignment, plans):
     """What each plan gave, up to the first failure."""
     results = []
     try:
-        measure_plans(assignment, device, results.append, lambda: [*plans, True][len(results)])
+        measure_plans(assignment, device, results.append, lambda: [*plans, Signal.STOP][len(results)])
     except (RuntimeError, MemoryError) as error:
         results.append(Failure.of(error, rank=0))
     return results

@@ -130,7 +130,6 @@ def test_half_precision_stays_near_the_fp32_loop(case, outcomes, reference):
 @cases(SHARDED_HALF)
 def test_in_half_precision_every_sharding_follows_zero_0(case, outcomes, unsharded):
     _, adapter, precision, *_ = case
-    print("DEV", case, max(abs(a / b - 1) for a, b in zip(outcomes[case].curve, unsharded[adapter, precision, 1])))
     assert outcomes[case].curve == pytest.approx(unsharded[adapter, precision, 1], rel=SAME_PRECISION_TOLERANCE)
 
 
@@ -138,7 +137,6 @@ def test_in_half_precision_every_sharding_follows_zero_0(case, outcomes, unshard
 @pytest.mark.parametrize("adapter", ["full", "lora"])
 def test_a_learning_rate_that_is_a_fifth_too_low_would_not_pass(adapter, precision, unsharded):
     right, wrong = unsharded[adapter, precision, 1], unsharded[adapter, precision, 0.8]
-    print("DEV wrong", adapter, precision, max(abs(a / b - 1) for a, b in zip(wrong, right)))
     assert wrong != pytest.approx(right, rel=SAME_PRECISION_TOLERANCE)
 
 

@@ -32,7 +32,7 @@ from orchestrator.cluster.staging import stage
 from orchestrator.cluster.stopping import Stopper
 from orchestrator.data.cache import cache_path
 from orchestrator.data.encoding import ChunkMap
-from orchestrator.engine.assignment import Assignment, Order
+from orchestrator.engine.assignment import Assignment, Order, Signal
 from orchestrator.spec.errors import StoppedError, first_words
 from orchestrator.spec.events import Event, LibraryLog, Listener, Phase, StateFile
 from orchestrator.spec.hardware import Node
@@ -134,7 +134,11 @@ class RayLauncher:
             else:
                 yield from check_here(folder, share)
 
-    def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], Order]) -> Failure | None:
+    def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], bool]) -> Failure | None:
+        return self.direct(assignment, emit, lambda: Signal.STOP if should_stop() else Signal.GO_ON)
+
+    def direct(self, assignment: Assignment, emit: Listener, order: Callable[[], Order]) -> Failure | None:
+        """Starts the workers, and passes them the current order until they end."""
         self._nodes_in_use = set()
         self._is_warned = False
         self.stage(assignment, emit)
@@ -146,7 +150,7 @@ class RayLauncher:
         scratch = tempfile.TemporaryDirectory(prefix="ray-train-", dir=self._scratch, ignore_cleanup_errors=True)
         try:
             fitting = _in_background(self._trainer(assignment, mailbox, scratch.name).fit)
-            reported, silence = self._relay(mailbox, fitting, emit, should_stop)
+            reported, silence = self._relay(mailbox, fitting, emit, order)
         except ray.exceptions.OutOfMemoryError:  # Ray kills the newest processes, not the largest
             return Failure(cause=Cause.MEMORY, message="a node ran out of memory")
         except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
@@ -181,7 +185,7 @@ class RayLauncher:
             self._staged |= {self._own_node, *answers(calls)}
 
     def _relay(
-        self, mailbox: Any, fitting: Future[object], emit: Listener, should_stop: Callable[[], Order]
+        self, mailbox: Any, fitting: Future[object], emit: Listener, order: Callable[[], Order]
     ) -> tuple[list[Failure], float]:
         """Passes events on until training ends. Gives the workers' failures, and the seconds since they progressed."""
         failures = []
@@ -190,7 +194,7 @@ class RayLauncher:
         done = False
 
         def collect() -> list[Event]:
-            return ray.get(mailbox.collect.remote(should_stop(), collected))
+            return ray.get(mailbox.collect.remote(order(), collected))
 
         while not done:
             done = bool(wait([fitting], timeout=POLL_SECONDS).done)

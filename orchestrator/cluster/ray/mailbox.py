@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import ray
 
-from orchestrator.engine.assignment import Order
+from orchestrator.engine.assignment import Order, Signal
 from orchestrator.spec.events import Event, LibraryLog
 
 POLL_SECONDS = 0.2
@@ -29,7 +29,7 @@ class Mailbox:
         self._events: list[Event] = []
         self._posted: Counter[int] = Counter()
         self._collected = 0
-        self._order: Order = False
+        self._order: Order = Signal.GO_ON
 
     def post(self, rank: int, posted_before: int, events: list[Event]) -> Order:
         new = events[self._posted[rank] - posted_before :]
@@ -66,7 +66,7 @@ class EventSender:
         self._printed_bytes = 0
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._deliver_until_done, daemon=True)
-        self.order: Order = False
+        self.order: Order = Signal.GO_ON
 
     def emit(self, event: Event) -> None:
         self._outbox.put(event)

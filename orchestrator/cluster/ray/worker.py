@@ -14,7 +14,7 @@ from ray.train.backend import Backend
 from orchestrator.cluster.environment import importing
 from orchestrator.cluster.failures import Failure
 from orchestrator.cluster.ray.mailbox import EventSender
-from orchestrator.engine.assignment import Assignment
+from orchestrator.engine.assignment import Assignment, Signal
 from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.spec.errors import RunError
 from orchestrator.spec.events import Event, LibraryLog
@@ -72,7 +72,8 @@ class Worker:
             from orchestrator.engine.measuring import measure_plans
             from orchestrator.engine.worker import train_worker
         gc.freeze()
-        assignment, device = self.assignment, _device()
+        assignment = self.assignment
+        device = _device()
         torch.set_num_threads(self.threads)  # Ray sets 1 for a GPU worker, which would throttle offloaded Adam
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -83,7 +84,7 @@ class Worker:
         if assignment.trial:
             measure_plans(assignment, device, sender.emit, lambda: sender.order)
         else:
-            train_worker(assignment, device, sender.emit, lambda: sender.order is True)
+            train_worker(assignment, device, sender.emit, lambda: sender.order is Signal.STOP)
 
 
 def _device() -> torch.device:

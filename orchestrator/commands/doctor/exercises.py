@@ -53,15 +53,20 @@ def versions() -> str:
         wanted = [Requirement(text) for text in metadata.requires("finetune-orchestrator") or ()]
     except metadata.PackageNotFoundError:  # a copy that came with a job
         wanted = list(map(Requirement, LIBRARIES))
-    unmet = [it for it in wanted if not it.marker and not is_met(it, version(it.name))]
-    _require_no("; ".join(f"{it} is needed, and there is {version(it.name) or 'none'}" for it in unmet))
+    faults = []
+    for requirement in wanted:
+        installed = version(requirement.name)
+        if not requirement.marker and not is_met(requirement, installed):
+            faults.append(f"{requirement} is needed, and there is {installed or 'none'}")
+    _require_no("; ".join(faults))
     return ", ".join([f"Python {sys.version.split()[0]}", *(f"{name} {version(name)}" for name in ("ray", *LIBRARIES))])
 
 
 def gpus() -> str:
     import torch
 
-    build, is_hidden = torch.__version__, os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    build = torch.__version__
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
     if not torch.cuda.is_available():
         if not is_hidden and (any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/kfd").exists()):
             raise FaultError(f"there is a GPU, and torch {build} cannot use it")
@@ -82,18 +87,20 @@ def torchvision() -> str:
 
 
 def compiler() -> str:
-    if not (program := shutil.which(os.environ.get("CXX", "c++"))):
+    program = shutil.which(os.environ.get("CXX", "c++"))
+    if not program:
         raise AbsentError("NVMe offload and plan.compile need one, and Triton needs a C compiler")
     with tempfile.TemporaryDirectory() as scratch:
         source = "#include <optional>\nint main() { return std::optional<int>().has_value(); }"
         for command in ([program, "-std=c++17", "-x", "c++", "-", "-o", f"{scratch}/probe"], [f"{scratch}/probe"]):
             done = subprocess.run(command, input=source, text=True, capture_output=True)
-            _require_no(f"{program} fails: {done.stderr.strip()[:200]}" if done.returncode else None)
+            if done.returncode:
+                raise FaultError(f"{program} fails: {done.stderr.strip()[:200]}")
     return f"{program} builds a C++17 program"
 
 
 def training() -> str:
-    """A step of a tiny model through our own engine, under ZeRO-3 with offload."""
+    """Trains a tiny model through our own engine, under ZeRO-3 with offload."""
     import torch
     from transformers import AutoConfig
 
@@ -104,7 +111,8 @@ def training() -> str:
     from orchestrator.spec.job import Job
     from orchestrator.spec.plan import Plan
 
-    device, losses = _device(), []
+    device = _device()
+    losses = []
     with tempfile.TemporaryDirectory() as scratch:
         AutoConfig.for_model("gpt2", n_embd=32, n_layer=1, n_head=2).save_pretrained(scratch)
         model = {"path": scratch, "init": "random", "config": {"vocab_size": 64}}
@@ -125,7 +133,8 @@ def training() -> str:
             backend.step(1e-2, 1.0)
             losses.append(loss.item())
         torch.distributed.destroy_process_group()
-    _require_no(None if losses[-1] < losses[0] else f"the loss did not fall: {losses}")
+    if not losses[-1] < losses[0]:
+        raise FaultError(f"the loss did not fall: {losses}")
     return f"a tiny model learns under ZeRO-3 with offload, on {device.type}"
 
 
@@ -153,10 +162,12 @@ def four_bits() -> str:
     from orchestrator.models.quantization.bitsandbytes import NF4
     from orchestrator.models.quantization.weight import QuantizedWeight
 
-    device, weight = _device(), torch.nn.Linear(128, 64).weight.detach()
+    device = _device()
+    weight = torch.nn.Linear(128, 64).weight.detach()
     quantized = QuantizedWeight(NF4, weight.shape, weight.dtype)
     error = (quantized.unpack(quantized.pack(weight, device)).cpu() - weight).norm() / weight.norm()
-    _require_no(None if error < 0.15 else f"weights come back {error:.0%} off")  # NF4 itself loses about 9%
+    if not error < 0.15:  # NF4 itself loses about 9%
+        raise FaultError(f"weights come back {error:.0%} off")
     return f"codes and decodes NF4 on {device.type}"
 
 
@@ -195,5 +206,7 @@ EXERCISES = {
     "flash attention": Exercise(partial(kernels, "flash attention"), ""),
     "Triton": Exercise(partial(kernels, "Triton"), TRITON_REMEDY),
     "Liger": Exercise(partial(kernels, "Liger"), ""),
+    "flash-linear-attention": Exercise(partial(kernels, "flash-linear-attention"), _REINSTALL),
+    "grouped products": Exercise(partial(kernels, "grouped products"), ""),
     "mamba-ssm": Exercise(partial(kernels, "mamba-ssm"), INSTALL_FUSED),
 }

@@ -32,7 +32,9 @@ def export(trained: Trained, to: Location, merge: bool, emit: Listener) -> None:
     from orchestrator.tasks.companions import save_companions
     from orchestrator.tasks.encoders import tokenizer_for
 
-    loader, is_whole, notes = trained.loader(emit), merge or not job.adapter, []
+    loader = trained.loader(emit)
+    is_whole = merge or not job.adapter
+    notes = []
     if not is_whole and (reason := why_plain_peft_fails(loader.model)):
         raise JobError(f"plain {reason}. Add --merge.")
     if note := _quantization_note(loader.model, job.train.precision, merge):

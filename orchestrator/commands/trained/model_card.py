@@ -28,8 +28,9 @@ def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes
     front = {
         "library_name": "transformers" if is_whole else "peft",
         "pipeline_tag": "text-classification" if job.task_kind.head else "text-generation",
-        **({"base_model": base} if base == job.model.path and job.model.init == "pretrained" else {}),
     }
+    if base == job.model.path and job.model.init == "pretrained":
+        front["base_model"] = base
     settings = job.model_dump(mode="json", include={"task", "model", "adapter", "train"}, exclude_none=True)
     settings["model"] = {key: value for key, value in settings["model"].items() if key != "tokenizer"} | {"path": base}
     settings.get("adapter", {}).pop("path", None)
@@ -42,18 +43,21 @@ def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes
         *notes,
         "## Use",
         _fenced(_loading_code(job, base, model, is_whole), "python"),
-        *([_PROMPTING[trained.prompt_form]] if templates or trained.prompt_form != "plain" else []),
-        *([_fenced(dump(templates), "yaml")] if templates else []),
-        *(["## Evaluation", _fenced(dump(scores), "yaml")] if (scores := _scores(trained)) else []),
-        "## Training",
-        _fenced(dump(settings), "yaml"),
     ]
+    if templates or trained.prompt_form != "plain":
+        parts.append(_PROMPTING[trained.prompt_form])
+    if templates:
+        parts.append(_fenced(dump(templates), "yaml"))
+    if scores := _scores(trained):
+        parts += ["## Evaluation", _fenced(dump(scores), "yaml")]
+    parts += ["## Training", _fenced(dump(settings), "yaml")]
     return "\n\n".join(parts) + "\n"
 
 
 def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool) -> str:
     """Gives Python that loads the model as it was trained, from the export's `folder`."""
     from orchestrator.models.heads import is_classifier
+    from orchestrator.models.new_tokens import NewTokens
     from orchestrator.models.quantization.formats import published_quantization
     from orchestrator.models.skeleton import auto_class_for
 
@@ -67,14 +71,19 @@ def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool)
     if job.model.revision and job.model.init == "pretrained":
         source += f", revision={job.model.revision!r}"
     options = f", dtype={_DTYPES[job.train.precision]!r}"
+    tokens = NewTokens.of(job.model)
+    has_added_rows = tokens.rows > tokens.stored_rows
+    overrides = {key: value for key, value in job.model.config.items() if key != "vocab_size"}
     if job.task_kind.head:
         lines.append(f"config = transformers.AutoConfig.from_pretrained(folder{trust})")
+        if has_added_rows:
+            lines.append(f"config.get_text_config().vocab_size = {tokens.stored_rows}  # as the base is stored")
         options += ", config=config"
-    elif job.model.config:
+    elif overrides:
         lines.append(f"config = transformers.AutoConfig.from_pretrained({source}{trust})")
-        lines.append(f"config.update({job.model.config!r})")
+        lines.append(f"config.update({overrides!r})")
         if getattr(model.config, "text_config", None):
-            lines.append(f"config.text_config.update({job.model.config!r})")
+            lines.append(f"config.text_config.update({overrides!r})")
         options += ", config=config"
     if published := published_quantization(model.config):
         if published.loading_config:
@@ -83,6 +92,8 @@ def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool)
         lines.append(_quantization_code(model, _DTYPES[job.train.precision]))
         options += ", quantization_config=nf4"
     lines.append(f"base = transformers.{auto}.from_pretrained({source}{options}{trust})")
+    if has_added_rows:
+        lines.append(f"base.resize_token_embeddings({tokens.rows})")
     if not job.task_kind.head:
         lines.append("# PEFT does not read this file, which has the tokens that end an answer.")
         lines.append("base.generation_config = transformers.GenerationConfig.from_pretrained(folder)")
@@ -108,9 +119,13 @@ def _quantization_code(model: "PreTrainedModel", dtype: str) -> str:
 
 def _scores(trained: Trained) -> dict[str, Any]:
     summary = trained.folder.summary()
-    at_step = (it for it in summary.evaluations if it.step == trained.step and not it.earlier_data)
-    evaluations = {"before": summary.eval_before, "after": next(at_step, None)}
-    return {when: _figures(it) for when, it in evaluations.items() if it and not it.earlier_data}
+    scores = {}
+    if summary.eval_before and not summary.eval_before.earlier_data:
+        scores["before"] = _figures(summary.eval_before)
+    for evaluation in summary.evaluations:
+        if evaluation.step == trained.step and not evaluation.earlier_data:
+            scores.setdefault("after", _figures(evaluation))
+    return scores
 
 
 def _figures(evaluation: Evaluation) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def predict(
     max_new_tokens: int | None,
     emit: Listener,
 ) -> "pandas.DataFrame":
-    """The rows' own columns, and then those of the predictions."""
+    """Gives a table with the rows' own columns, and then those of the predictions."""
     kind = trained.job.task_kind
     definition = definition_of(kind)
     if max_new_tokens is not None and not kind.writes_text:

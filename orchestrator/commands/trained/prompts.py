@@ -19,7 +19,8 @@ Prompt = str | list[dict[str, Any]]
 
 def prompts_in(given: Any) -> list[Prompt]:
     """Reads one text or chat, or several. A list of messages is one chat, and not a prompt for each."""
-    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else [given]
+    is_several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    items = list(given) if is_several else [given]
     if items and all(map(_is_message, items)):
         items = [items]
     prompts: list[Prompt] = []
@@ -57,15 +58,17 @@ def job_with_prompts(prompts: Sequence[Prompt], job: Job, trained: Trained) -> J
 def _chat_if_json(prompt: Prompt) -> Prompt:
     """On the command line a chat can only be given as text."""
     with suppress(ValueError, RecursionError):
-        if isinstance(prompt, str) and isinstance(messages := json.loads(prompt), list) and messages:
-            return messages if all(map(_is_message, messages)) else prompt
+        messages = json.loads(prompt) if isinstance(prompt, str) else None
+        if isinstance(messages, list) and messages and all(map(_is_message, messages)):
+            return messages
     return prompt
 
 
 def _only_text(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
-    if len(prompt) == 1 and prompt[0].get("role") == "user" and isinstance(text := prompt[0].get("content"), str):
+    text = prompt[0].get("content")
+    if len(prompt) == 1 and prompt[0].get("role") == "user" and isinstance(text, str):
         return text
     raise JobError("this run does not answer chats, and has no place for any turn but one of the user's. Give a text.")
 

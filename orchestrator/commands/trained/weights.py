@@ -67,7 +67,8 @@ class Trained:
 
         emit(Phase(title="Loading the model"))
         device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-        train_step, rows = None, _ROWS_AT_ONCE[device.type]
+        train_step = None
+        rows = _ROWS_AT_ONCE[device.type]
         while True:
             gc.collect()  # an earlier model, or what a failed pass left in cycles
             try:
@@ -77,11 +78,9 @@ class Trained:
                 if Failure.of(error, rank=0).cause != Cause.MEMORY:
                     raise
             if train_step is None or rows == 1:
-                remedy = (
-                    "or hide the GPU with CUDA_VISIBLE_DEVICES= to use RAM"
-                    if device.type == "cuda"
-                    else "or a smaller model"
-                )
+                remedy = "or a smaller model"
+                if device.type == "cuda":
+                    remedy = "or hide the GPU with CUDA_VISIBLE_DEVICES= to use RAM"
                 what = "one row" if train_step else "the model"
                 raise DoesNotFitError(f"{what} does not fit into this machine's memory. Use a larger one, {remedy}.")
             rows = max(1, rows // 4)
@@ -91,7 +90,9 @@ class Trained:
 @contextmanager
 def trained(path: str, checkpoint: str | int | None, trust_code: bool) -> Iterator[Trained]:
     folder = RunFolder.existing(path)
-    original, summary, identity = folder.job_with_kept_code(), folder.summary(), folder.identity()
+    original = folder.job_with_kept_code()
+    summary = folder.summary()
+    identity = folder.identity()
     assert identity
     if (original.imports or original.model.trust_remote_code) and not trust_code:
         code = f"its imports, in {folder.code}" if original.imports else f"that of {original.model.path}"
@@ -104,7 +105,8 @@ def trained(path: str, checkpoint: str | int | None, trust_code: bool) -> Iterat
     if opened or (original.adapter and original.model.init == "pretrained"):
         _require_starting_weights(folder, original, identity, with_adapter=opened is not None)
     with tempfile.TemporaryDirectory() as scratch:
-        job, inputs = original, Inputs(folder)
+        job = original
+        inputs = Inputs(folder)
         if is_finished:
             saved = _on_this_machine(folder.model, Path(scratch, "model"), with_weights=opened is None)
             job = original.replace(_keys_of_saved(original, saved, with_weights=opened is None))

@@ -1,4 +1,4 @@
-"""The columns that a row's layout does not read: text that would be lost, and marks on bad answers."""
+"""The columns that a row's layout does not read: text or images that would be lost, and marks on bad answers."""
 
 import re
 
@@ -6,10 +6,17 @@ from orchestrator.data.columns import folded, is_missing, truth_of
 from orchestrator.data.rows import Row
 from orchestrator.data.tally import Tally
 
+MEDIA_COLUMNS = {
+    f"{medium}{ending}"
+    for medium in ("image", "img", "audio", "video")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
+}
+
 LIKELY_MEANT = {
     *("system", "system_prompt", "history", "context", "input", "instruction", "question", "passage", "documents"),
     *("reasoning", "reasoning_content", "thinking", "rationale", "tools", "functions", "chat_template_kwargs"),
-    *("weight", "loss_mask", "loss_scale", "mask", "text_pair", "chat_history", "is_correct", "images"),
+    *("weight", "loss_mask", "loss_scale", "mask", "text_pair", "chat_history", "is_correct"),
+    *MEDIA_COLUMNS,
 }
 """Columns that tools read as part of an example, so that leaving one out is more likely a mistake than a choice."""
 
@@ -23,12 +30,17 @@ class Unread:
 
     def __init__(self, columns: list[str], notes_verdicts: bool) -> None:
         self._verdicts = [column for column in columns if notes_verdicts and folded(column) in _VERDICTS]
+        self._media = [column for column in columns if folded(column) in MEDIA_COLUMNS]
         self._not_yet_named = columns
         self.is_watching = bool(columns)
 
     def note(self, row: Row, tally: Tally) -> None:
         for column in self._verdicts:
             _note_verdict(row, column, tally)
+        for column in self._media:
+            if _is_worth_naming(column, row.cells[column]):
+                tally.note("media", row.place)
+                break
         if named := [column for column in self._not_yet_named if _is_worth_naming(column, row.cells[column])]:
             tally.unread_columns.update(named)
             self._not_yet_named = [column for column in self._not_yet_named if column not in named]

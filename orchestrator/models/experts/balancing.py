@@ -112,9 +112,11 @@ def balancing_loss_of(model: nn.Module) -> BalancingLoss | None:
 
 def _recorded_routers(model: PreTrainedModel) -> dict[nn.Module, int]:
     """Finds those whose logits transformers would return, each with the place of the logits among its outputs."""
-    recorded = {}
+    recorded: dict[nn.Module, int] = {}
     for module in model.modules():
         recorder = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits")
         if isinstance(recorder, OutputRecorder):
-            recorded |= {it: recorder.index for it in routers(model) if isinstance(it, recorder.target_class)}
+            recorded |= {
+                router: recorder.index for router in routers(model) if isinstance(router, recorder.target_class)
+            }
     return recorded

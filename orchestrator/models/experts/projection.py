@@ -44,7 +44,7 @@ class Projection:
         matrix, groups, multiply = self.matrix, self.routing.groups, self.products.multiply
         quantized = quantized_weight(matrix.owner, matrix.attribute)
         if quantized is None:
-            weight = matrix.parameter
+            weight: Tensor = matrix.parameter
             return multiply(rows, weight.mT if backwards == matrix.is_transposed else weight, groups)
         result = rows.new_zeros(len(rows), quantized.in_features if backwards else quantized.out_features)
         at_once = max(1, DEQUANTIZED_AT_ONCE // (quantized.in_features * quantized.out_features))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from orchestrator.cluster.failures import Failure
 from orchestrator.cluster.ray.launcher import RayLauncher
 from orchestrator.cluster.ray.tuner import Ended
-from orchestrator.engine.assignment import Assignment, Order
+from orchestrator.engine.assignment import Assignment, Order, Signal
 from orchestrator.spec.errors import StoppedError
 from orchestrator.spec.events import Event, Listener, Measured, ignore
 from orchestrator.spec.plan import Plan
@@ -21,7 +21,7 @@ class TrialWorkers:
         self._launcher = launcher
         self._assignment = assignment
         self._workers: threading.Thread | None = None
-        self._order: Order = True
+        self._order: Order = Signal.STOP
         self._emit: Listener = ignore
         self._measuring = False
 
@@ -38,20 +38,20 @@ class TrialWorkers:
             self._workers.start()
 
     def close(self) -> None:
-        self._order = True
+        self._order = Signal.STOP
         if self._workers:
             self._workers.join()
 
     def _keep_workers(self, plan: Plan) -> None:
         try:
-            failure = self._launcher.attempt(replace(self._assignment, plan=plan), self._hear, self._current_order)
+            failure = self._launcher.direct(replace(self._assignment, plan=plan), self._hear, self._current_order)
         except Exception as error:
             failure = Failure.of(error, rank=0)
-        self._order = True
+        self._order = Signal.STOP
         self._end(failure)
 
     def _current_order(self) -> Order:
-        if self._order is True and self._measuring:
+        if self._order is Signal.STOP and self._measuring:
             raise StoppedError("the time for trials is over.")
         return self._order
 

@@ -36,9 +36,11 @@ def warnings_for(
             "is trained after each answer, and each turn of a chat is an example of its own. data.chat_template: "
             "plain has that token itself."
         )
-    elif job.adapter and tokenizer.convert_tokens_to_ids(frame.stops[0]) not in ends:
+        return
+    has_trained_row = not job.adapter or job.adapter.also_train or frame.stops[0] in (job.model.new_tokens or ())
+    if not has_trained_row and tokenizer.convert_tokens_to_ids(frame.stops[0]) not in ends:
         yield (
             f"The chat template closes turns with {frame.stops[0]!r}, which is not an end token in the model's config. "
             "If the model was never trained on it, an adapter cannot learn to stop, and the run is refused once it has "
-            "the weights. Then start from the instruct model, train all weights, or set data.chat_template: plain."
+            "the weights. Then list it in model.new_tokens, start from the instruct model, or train all weights."
         )

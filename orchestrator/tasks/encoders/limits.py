@@ -10,7 +10,7 @@ from orchestrator.data.rows import Place, RowError
 from orchestrator.data.tally import Tally
 from orchestrator.models.families.table import family_of
 from orchestrator.spec.data import DataSpec
-from orchestrator.spec.errors import JobError
+from orchestrator.spec.errors import MissingEmbeddingsError
 from orchestrator.spec.job import Job
 from orchestrator.tasks.encoders.tokens import Tokens
 
@@ -21,7 +21,10 @@ BLOCK_LENGTH = 512
 """The length of the `text` task's blocks where the job gives none."""
 
 _ANY_LENGTH = 2**31 - 1
-_LARGER_EMBEDDING = "Use the model's own tokenizer, or model.init: random without a vocab_size in model.config."
+_LARGER_EMBEDDING = (
+    "Training adds rows for a tokenizer that extends the model's own, unless model.config has a vocab_size. For any "
+    "other tokenizer, set model.init: random."
+)
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,9 @@ class Limits:
         return cls(getattr(text, "vocab_size", None), *((None, positions) if is_relative else (positions, None)))
 
     def require_room_for(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        """Added tokens past the embedding are common, and a fault only where the data has them."""
+        """Added tokens past the embedding are common, and need rows only where the data has them."""
         if self.vocabulary is not None and tokenizer.vocab_size > self.vocabulary:
-            raise JobError(
+            raise MissingEmbeddingsError(
                 f"the tokenizer of {tokenizer.name_or_path} has {tokenizer.vocab_size:,} tokens, but the model has "
                 f"embeddings for only {self.vocabulary:,} tokens. {_LARGER_EMBEDDING}"
             )
@@ -54,7 +57,7 @@ class Limits:
     def require_known(self, ids: pa.ListArray, tokens: Tokens) -> None:
         largest = int(np.max(ids.flatten().to_numpy(), initial=0))
         if self.vocabulary is not None and largest >= self.vocabulary:
-            raise JobError(
+            raise MissingEmbeddingsError(
                 f"the data has the token {tokens.spelling(largest)!r} (id {largest:,}), but the model has embeddings "
                 f"for only {self.vocabulary:,} tokens. {_LARGER_EMBEDDING}"
             )

@@ -12,6 +12,7 @@ from ray.exceptions import ActorUnavailableError
 
 from orchestrator.cluster.ray import mailbox
 from orchestrator.cluster.ray.mailbox import EventSender, Mailbox, call_until_answered
+from orchestrator.engine.assignment import Signal
 from orchestrator.spec.events import Checkpointed
 from tests.support.cluster import quiet_environment
 
@@ -41,14 +42,15 @@ def test_no_event_is_lost_or_doubled(monkeypatch):
                 time.sleep(0.001)
         collect = over_a_bad_network(box.collect, 7 + rank, faults)
         for _ in range(5):
-            heard += call_until_answered(partial(collect, True, len(heard)))
+            heard += call_until_answered(partial(collect, Signal.STOP, len(heard)))
     assert [event.step for event in heard] == list(range(200))
-    assert sender.order is True and set(faults) == {"lost", "answer lost"}
+    assert sender.order is Signal.STOP and set(faults) == {"lost", "answer lost"}
 
 
 _ON_RAY = """
 import time, ray
 from orchestrator.cluster.ray.mailbox import EventSender, Mailbox, call_until_answered
+from orchestrator.engine.assignment import Signal
 from orchestrator.spec.events import Checkpointed
 
 ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=2**27)
@@ -64,7 +66,7 @@ with EventSender(post, 0) as sender:
     for step in range(100):
         sender.emit(Checkpointed(step=step))
         time.sleep(0.1)
-heard = call_until_answered(lambda: ray.get(box.collect.remote(False, 0)))
+heard = call_until_answered(lambda: ray.get(box.collect.remote(Signal.GO_ON, 0)))
 assert faults and [event.step for event in heard] == list(range(100)), (faults, heard)
 """
 

@@ -30,7 +30,7 @@ def triton_scan(
 
 def compare_scan(probe: Probe) -> Comparison:
     """The mixer gives its scan fp32 in every precision."""
-    gates, inputs = (it.float() for it in probe.randoms(*[(1, probe.tokens, probe.width)] * 2))
+    gates, inputs = (drawn.float() for drawn in probe.randoms(*[(1, probe.tokens, probe.width)] * 2))
     scan, continues = GatedScan(), probe.packed().continues
     kernel, reference = partial(triton_scan, scan, continues=continues), partial(scan, continues=continues)
     return Comparison(kernel, reference, [(gates + 2).sigmoid(), inputs])

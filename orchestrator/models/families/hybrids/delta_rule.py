@@ -223,4 +223,4 @@ def _inverse_length(vectors: Tensor) -> Tensor:
 def _decay_(logs: Tensor) -> Tensor:
     """On a CPU, `exp` is slow for numbers that underflow, so those are set to zero afterwards."""
     decays = logs.clamp_(min=_SMALLEST_LOG_DECAY - 1).exp_()
-    return functional.threshold_(decays, math.exp(_SMALLEST_LOG_DECAY), 0.0)
+    return torch.threshold_(decays, math.exp(_SMALLEST_LOG_DECAY), 0.0)

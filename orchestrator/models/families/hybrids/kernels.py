@@ -87,9 +87,10 @@ def compare_delta_rule(probe: Probe) -> Comparison:
     gates = (*rows, 2 * key_heads)
     q, k, v, g, beta = probe.randoms(keys, keys, (*gates, _HEAD_WIDTH), gates, gates)
     packed = probe.packed()
+    reference = partial(gated_delta_rule, continues=packed.continues)
     return Comparison(
         partial(fla_delta_rule, None, packed=packed),
-        lambda *operands: gated_delta_rule(*operands, continues=packed.continues)[0],
+        lambda *operands: reference(*operands)[0],
         [q, k, v, -g.float().sigmoid() / 8, beta.sigmoid()],
     )
 
@@ -113,7 +114,7 @@ def gated_norm_shapes(norm: Any, inputs: Tensor, gate: Tensor) -> Tensor:
 def compare_gated_norm(probe: Probe) -> Comparison:
     from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
-    norm = probe.filled(lambda: Qwen3NextRMSNormGated(_HEAD_WIDTH))
+    norm: Any = probe.filled(lambda: Qwen3NextRMSNormGated(_HEAD_WIDTH))
     shape = (1, probe.tokens, max(2, probe.width // _HEAD_WIDTH), _HEAD_WIDTH)
     return Comparison(partial(fla_gated_norm, norm), norm, probe.randoms(shape, shape), [norm.weight])
 

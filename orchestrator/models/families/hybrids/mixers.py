@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import Cache, PreTrainedModel
 from transformers.activations import ACT2FN
@@ -115,9 +115,9 @@ _OWN_MIXERS: dict[str, type] = {
 def replace_mixers(model: PreTrainedModel) -> None:
     for module in model.modules():
         if is_of_transformers(module, _OWN_MIXERS):
-            module.__class__ = _with_own_forward(type(module))
+            module.__class__ = _with_own_forward(module.__class__)
 
 
 @cache
-def _with_own_forward(stock: type[nn.Module]) -> type:
+def _with_own_forward(stock: type) -> type:
     return type(stock.__name__, (_OWN_MIXERS[stock.__name__], stock), {"__module__": __name__})

@@ -222,4 +222,4 @@ def selective_scan(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, conti
     """
     if continues is None:
         continues = x.new_ones(x.shape[:2], dtype=torch.bool)
-    return _SelectiveScan.apply(*(it.contiguous() for it in (x, dt, a.T, b, c, continues)))
+    return _SelectiveScan.apply(*(operand.contiguous() for operand in (x, dt, a.T, b, c, continues)))
