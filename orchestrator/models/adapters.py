@@ -222,8 +222,10 @@ def _linear_targets(model: PreTrainedModel, spec: AdapterSpec) -> list[str]:
                 f"head go into adapter.also_train). {did_you_mean(target, known)}"
             )
     usual = _usual_for_ia3(linear) if spec.type == "ia3" else short_names
-    if bypassed := family_of(model.config).bypassed_layers:  # left out, so that the adapter loads in plain PEFT
-        usual = sorted(set(short_names) - set(bypassed))
+    bypassed = family_of(model.config).bypassed_layers  # left out, so that the adapter loads in plain PEFT
+    if bypassed:
+        has_usual = any(matches(name, target) for name in linear for target in usual)  # Mamba has none for IA3
+        usual = sorted(set(usual if has_usual else short_names) - set(bypassed))
     wanted = spec.targets or usual
     names = [name for name in linear if any(matches(name, target) for target in wanted)]
     if not names:

@@ -29,8 +29,11 @@ _TOKENIZER_FILES = (
 def load_config(spec: ModelSpec) -> PreTrainedConfig:
     with explained("model.path", spec.path):
         config = _stored_config(spec)
-    if spec.init == "random" and "vocab_size" not in spec.config:
-        _follow_tokenizer(config, spec)
+    if spec.init == "random":
+        for part in (config, config.get_text_config()):  # it describes the files, of which none is read
+            vars(part).pop("quantization_config", None)
+        if "vocab_size" not in spec.config:
+            _follow_tokenizer(config, spec)
     if derive_sizes := family_of(config).derive_sizes:
         derive_sizes(config, spec.config)
     for key, value in spec.config.items():

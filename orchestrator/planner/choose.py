@@ -58,7 +58,7 @@ def compiled_instead(problem: PlanningProblem, plan: Plan) -> Plan | None:
 def can_be_compiled(problem: PlanningProblem, plan: Plan | FixedSettings) -> bool:
     """Tells whether the job leaves that choice open, and this model and plan are of a kind that it is tested on."""
     job = problem.job
-    is_tested = problem.traced_model.compiles and job.model.quantization == "none"
+    is_tested = problem.traced_model.compiles and not problem.traced_model.is_quantized
     is_open = job.plan.compile is None and plan.kernels != "reference"
     return is_tested and is_open and not why_invalid(job, plan.model_copy(update={"compile": True}))
 

@@ -183,8 +183,13 @@ class PlanningProblem:
         return condition(self.memory_needs(plan))
 
     def safest_fastest(self, accepts: Callable[[Plan], bool] = lambda plan: True) -> Plan | None:
-        """Gives the fastest plan that keeps the margin; or else that keeps it on the device; or else that fits."""
-        for condition in (self.has_margin, self.has_margin_on_device, self.fits):
+        """Gives the fastest plan that keeps the margin; or else that keeps it on the device; or else that fits.
+
+        Weights are offloaded only if no other plan keeps the margin. Their speed then hangs on the width of the link
+        to the host, and on what else uses it, which no rated figure tells.
+        """
+        without_offloaded_weights = partial(_both, lambda plan: plan.offload_parameters == "none", self.has_margin)
+        for condition in (without_offloaded_weights, self.has_margin, self.has_margin_on_device, self.fits):
             if plan := self.fastest(partial(_both, condition, accepts)):
                 return plan
         return None

@@ -1,6 +1,7 @@
-"""What goes with the weights in a saved model: the tokenizer, its chat template, and the tokens that stop an answer."""
+"""What goes with the weights in a saved model: the tokenizer, its template, stop tokens and a processor's files."""
 
 import json
+import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from orchestrator.data.examples import PromptForm
 from orchestrator.models.config import load_config
 from orchestrator.models.heads import is_classifier
+from orchestrator.models.processor_files import CHAT_TEMPLATE, fetch_processor_files
 from orchestrator.models.saving import staged_into
 from orchestrator.models.weight_files import generation_settings
 from orchestrator.spec.job import Job
@@ -52,7 +54,15 @@ def save_companions(
             settings.pop("_from_model_config", None)  # else the model's config would overrule these
             Path(scratch, "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
         tokenizer.save_pretrained(scratch)
+        _copy_processor_files(job, tokenizer, scratch)
     TrainedWith.of(job, form).write(folder / TRAINED_WITH_FILE)
+
+
+def _copy_processor_files(job: Job, tokenizer: PreTrainedTokenizerBase, folder: str) -> None:
+    """A processor's own chat template is left out if it would hide another one that the tokenizer has."""
+    for file in fetch_processor_files(job.model):
+        if file.name != CHAT_TEMPLATE or not tokenizer.chat_template:
+            shutil.copyfile(file, Path(folder, file.name))
 
 
 def _settings_of_adapter(job: Job) -> dict[str, Any]:

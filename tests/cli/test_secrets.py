@@ -73,10 +73,10 @@ def test_a_uri_without_credentials_is_kept(tiny_job, uri):
     assert tiny_job({"resources.pip": f"extra @ {uri}"}).resources.pip == [f"extra @ {uri}"]
 
 
-def test_every_verb_goes_through_the_wrapper():
+def test_every_verb_runs_in_the_context():
     exported = (getattr(orchestrator, name) for name in orchestrator.__all__)
     verbs = [it for it in exported if inspect.isfunction(it) and it.__module__ == api.__name__]
-    assert len(verbs) >= 12 and {verb.__code__.co_name for verb in verbs} == {"guarded"}
+    assert len(verbs) >= 12 and [verb.__name__ for verb in verbs if "_verb" not in verb.__code__.co_names] == []
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ from orchestrator import DoesNotFitError, Run
 from orchestrator.cluster import scaling
 from orchestrator.cluster.failures import Cause, Failure
 from orchestrator.cluster.in_process import InProcessLauncher
+from orchestrator.runtime.context import verb_context
 from orchestrator.runtime.request import checked_request
 from orchestrator.runtime.run import run_job
-from orchestrator.spec.events import Stepped, ignore
+from orchestrator.spec.events import Stepped
 from tests.support.command import curve
 
 
@@ -44,7 +45,8 @@ class ScriptedLauncher(InProcessLauncher):
 
 
 def run_on(launcher, job):
-    run_job(checked_request(job, None, True, None), ignore, launcher)
+    with verb_context([], job.output.path) as context:
+        run_job(checked_request(job, None, True, None), context, launcher)
     return Run(job.output.path)
 
 

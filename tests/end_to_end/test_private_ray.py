@@ -1,5 +1,6 @@
 """Real workers on a private Ray, with real signals and real allocation failures."""
 
+import itertools
 import json
 import os
 import re
@@ -59,12 +60,14 @@ def test_stop_ends_a_run_in_another_process_after_a_checkpoint(tiny_job, capsys)
 def limit_at_its_lowest(worker):
     """Leaves it 8 MiB. Under a limit that is already passed, Ray's own threads could fail before a tensor does."""
     least = min(time.sleep(0.01) or worker.memory_info().data for _ in range(50))
-    while True:
+    for tries in itertools.count():
         worker.suspend()
         while worker.status() != "stopped":
             time.sleep(0.001)
-        if (now := worker.memory_info().data) <= least + 2**23:
+        now = worker.memory_info().data
+        if now <= least + 2**23:
             break
+        least += tries * 2**16  # its heap may have grown since, so that it never comes back to that
         worker.resume()
         time.sleep(0.005)
     worker.rlimit(resource.RLIMIT_DATA, (now + 2**23, resource.RLIM_INFINITY))

@@ -36,8 +36,9 @@ SPLITS = {
     "packed-by-tokens-recomputed": {"packing": True, "micro_batch": 3, "micro_batch_tokens": 90, "recompute": 1.0},
 }
 HALF_TOLERANCE = {"bf16": 3e-2, "fp16": 4e-3}  # eight times the rounding error of one number: 2^-8 and 2^-11
-# Two plans of one precision round alike, but for a weight here and there: a quarter of bf16's rounding error.
-SAME_PRECISION_TOLERANCE = 1e-3
+# Two plans of one precision agree at the first step as they do in fp32. From then on, a weight here and there is
+# rounded the other way, so they agree within the rounding error of one number.
+SAME_PRECISION_TOLERANCE = {"bf16": 2**-8, "fp16": 2**-11}
 
 # (family, adapter, precision, workers, sharding, split)
 FP32 = [
@@ -67,12 +68,14 @@ SHARDED_HALF = [
 
 
 def is_quick(case):
-    """Every sharding on every number of workers, with the splits and half types taking turns. The rest is `slow`."""
+    """Every sharding is run, with the numbers of workers, splits and half types taking turns. The rest is `slow`."""
     family, adapter, precision, workers, sharding, split = case
     turn = list(SHARDINGS).index(sharding) + list(ADAPTERS).index(adapter)
     if precision != "fp32":
-        return precision == list(HALF_TOLERANCE)[turn % 2]
-    return family != "llama" or adapter in ("dora", "ia3") or split == list(SPLITS)[(turn + workers) % len(SPLITS)]
+        return sharding in ("zero0", "zero2", "zero3") and precision == list(HALF_TOLERANCE)[turn % 2]
+    if family == "llama" and adapter in ("full", "lora"):
+        return workers == 1 + turn % 3 and split == list(SPLITS)[(turn + turn // 6) % len(SPLITS)]
+    return sharding == "zero3" and (adapter == "full" or family == "llama" or (family, adapter) == ("t5", "ia3"))
 
 
 def cases(chosen):
@@ -130,14 +133,17 @@ def test_half_precision_stays_near_the_fp32_loop(case, outcomes, reference):
 @cases(SHARDED_HALF)
 def test_in_half_precision_every_sharding_follows_zero_0(case, outcomes, unsharded):
     _, adapter, precision, *_ = case
-    assert outcomes[case].curve == pytest.approx(unsharded[adapter, precision, 1], rel=SAME_PRECISION_TOLERANCE)
+    curve, expected = outcomes[case].curve, unsharded[adapter, precision, 1]
+    first_step = slice(None, None, len(curve) // 2)
+    assert curve[first_step] == pytest.approx(expected[first_step], rel=1e-4)
+    assert curve == pytest.approx(expected, rel=SAME_PRECISION_TOLERANCE[precision])
 
 
 @pytest.mark.parametrize("precision", HALF_TOLERANCE)
 @pytest.mark.parametrize("adapter", ["full", "lora"])
 def test_a_learning_rate_that_is_a_fifth_too_low_would_not_pass(adapter, precision, unsharded):
     right, wrong = unsharded[adapter, precision, 1], unsharded[adapter, precision, 0.8]
-    assert wrong != pytest.approx(right, rel=SAME_PRECISION_TOLERANCE)
+    assert wrong != pytest.approx(right, rel=SAME_PRECISION_TOLERANCE[precision])
 
 
 @cases(SAVED)

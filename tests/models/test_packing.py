@@ -39,6 +39,8 @@ def config_of(name, **changes):
     if name in PUBLISHED:
         return published_config(name, **changes).get_text_config()
     sizes = CONFIGS.get(name) or CONFIGS["llama"] | {"head_dim": 8}
+    if name == "granitemoe":  # transformers' grouped products need aligned widths
+        sizes |= {"intermediate_size": 48}
     return AutoConfig.for_model(name, **sizes | changes)
 
 

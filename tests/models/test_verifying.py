@@ -13,6 +13,7 @@ from orchestrator.models.heads import make_classifier
 from orchestrator.models.network import Network
 from orchestrator.models.self_check import prepare_for_packing, why_not_packable
 from orchestrator.models.verifying import verify
+from orchestrator.spec.task_kinds import Head
 from tests.support.published import published_config
 from tests.support.tiny import CONFIGS, auto_class
 
@@ -29,7 +30,7 @@ def network_of(family, dtype, classifier=False, auto=None, **changes):
     else:
         config = published_config(family, **changes).get_text_config()
     if classifier:
-        make_classifier(config, ["a", "b"])
+        make_classifier(config, Head("single_label_classification", ("a", "b")))
     auto = auto or (AutoModelForSequenceClassification if classifier else auto_class(config))
     model = auto.from_config(config, dtype=dtype)
     if replace_modules := family_of(config).replace_modules:

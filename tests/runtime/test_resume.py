@@ -198,7 +198,7 @@ def test_a_run_from_another_follows_its_own_schedule_and_resumes_by_itself(tiny_
     ("changes", "suffix", "message"),
     [
         ({}, "", "is at step 9, and this job ends at step 4"),
-        (LONGER, "@3", "no checkpoint of step 3. It has those of steps 8, 9"),
+        (LONGER, "@3", "no checkpoint '3'. Give best, last or one of the steps 8, 9"),
         ({"adapter": "dora"}, "", "trained other weights.*adapter.type"),
         (LONGER, "/model", "not a run folder"),
     ],

@@ -1,0 +1,52 @@
+"""What `plan` says of current models at their real shapes: python -m benchmarks.current_models ARCHITECTURES
+
+ARCHITECTURES has a folder with the config.json of each model. All get LoRA of rank 8, on the experts too, and examples
+of 2,048 tokens, on a machine with 32 GiB of RAM.
+"""
+
+import argparse
+from pathlib import Path
+
+import orchestrator
+from orchestrator.spec.answer import Answer
+from orchestrator.spec.units import GIB
+from tests.support.planning import bare_job
+
+# The model's folder, the GPU and `model.quantization`.
+CASES = (
+    ("qwen3-30b-a3b", "RTX4090", "nf4"),
+    ("gpt-oss-20b", "T4", "nf4"),
+    ("gpt-oss-20b", "T4", "none"),
+    ("gemma-3-12b", "T4", "nf4"),
+    ("qwen3.5-9b-text", "RTX4090", "nf4"),
+    ("llama-3.1-8b", "RTX4090", "nf4"),
+    ("qwen3.5-9b-text", "A100-80GB", "none"),
+    ("llama-3.1-8b", "A100-80GB", "none"),
+)
+
+
+def answer_for(architectures: Path, name: str, gpu: str, quantization: str) -> Answer:
+    keys = {"adapter": {"type": "lora", "rank": 8}, "model.quantization": quantization, "data.max_length": 2048}
+    return orchestrator.plan(bare_job(architectures / name, keys), gpu=gpu, host_memory="32GiB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architectures", type=Path)
+    architectures = parser.parse_args().architectures.resolve()
+    print("| Model | `model.quantization` | GPU | Verdict | Plan | Weights, GiB | In all, GiB | Step, s |")
+    print("|---|---|---|---|---|--:|--:|--:|")
+    for name, gpu, quantization in CASES:
+        answer = answer_for(architectures, name, gpu, quantization)
+        verdict = "fits" if answer.fits else "does not fit"
+        if answer.tight:
+            verdict = "tight"
+        memory = answer.memory
+        total = f"{memory.device_bytes / GIB:.1f} of {memory.device_limit_bytes / GIB:.1f}"
+        figures = f"{memory.parts['weights'] / GIB:.1f} | {total} | {answer.estimated_step_seconds:.1f}"
+        plan = f"{answer.precision}, {answer.plan.describe_methods()}"
+        print(f"| {name} | {quantization} | {gpu} | {verdict} | {plan} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
