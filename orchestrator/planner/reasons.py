@@ -18,6 +18,11 @@ def why_chosen(problem: PlanningProblem, plan: Plan) -> str:
         return f"the job leaves no other choice; it needs {needs}"
     if plan.model_copy(update={"compile": fastest.compile}) == fastest:
         return f"the fastest plan fits: it needs {needs}"
+    if fastest.offload_parameters != "none" and plan.offload_parameters == "none":
+        return (
+            f"the fastest that keeps the weights on the device: it needs {needs}. "
+            "Offloading them may be faster, which 'orchestrator tune' can measure"
+        )
     excess = max(problem.memory_needs(fastest), key=lambda need: need.wanted / need.available)
     size = format_bytes(excess.wanted)
     if "host" in excess.limit:

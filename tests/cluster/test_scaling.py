@@ -26,7 +26,7 @@ class ScriptedLauncher(InProcessLauncher):
     def probe(self):
         return super().probe() * self.room
 
-    def capacity(self, wanted):
+    def most_workers(self, wanted):
         return self.room
 
     def attempt(self, assignment, emit, should_stop):

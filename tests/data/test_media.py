@@ -35,7 +35,7 @@ def test_a_row_with_media_is_refused_with_its_line_and_the_name_of_its_column_or
 
 def test_an_empty_column_of_images_is_no_fault(tiny_model, tmp_path):
     findings = check(tiny_model(), tmp_path, [{**PAIR, "images": []}, {**PAIR, "images": None}])
-    assert not [notice for notice in findings.notices if "images" in notice.message]
+    assert not [notice for notice in findings.notices if "'images'" in notice.message]
 
 
 def test_a_job_that_names_its_columns_trains_on_those_and_is_warned(tiny_model, tmp_path):

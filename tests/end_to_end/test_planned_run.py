@@ -38,6 +38,7 @@ def check_planned_run(job, cap):
     print(summary)
 
 
+@pytest.mark.slow
 def test_a_small_model(tiny_job, tiny_model, tmp_path):
     rows = [{"question": "a" * length, "answer": "b" * length} for length in (200, 30, 90, 150, 20, 60)]
     keys = {"model.path": str(tiny_model("llama", **MODELS["llama"])), "adapter": "lora", "data.eval": None}

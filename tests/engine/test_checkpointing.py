@@ -34,19 +34,21 @@ def resumed(job, checkpoint, **plan):
     return replace(assign(job, **plan), resume_from=checkpoint)
 
 
-def test_the_curve_is_unbroken_over_workers_stages_and_offload(tiny_job):
+@pytest.mark.parametrize("legs", [LEGS[:3], pytest.param(LEGS, marks=pytest.mark.slow)], ids=len)
+def test_the_curve_is_unbroken_over_workers_stages_and_offload(tiny_job, legs):
     def job(name):
-        return tiny_job({**JOBS[name], "data.eval": None, "train.steps": len(LEGS) + 1, "output.checkpoint_every": 1})
+        return tiny_job({**JOBS[name], "data.eval": None, "train.steps": len(legs) + 1, "output.checkpoint_every": 1})
 
     unbroken = {name: train_here(assign(job(name))) for name in JOBS}
     checkpoints = dict.fromkeys(unbroken)
-    for done, plan in enumerate(LEGS):
+    for done, plan in enumerate(legs):
         outcomes = train_all({name: resumed(job(name), checkpoints[name], **plan) for name in unbroken})
         for name, outcome in outcomes.items():
             assert tail(outcome, 0) == pytest.approx(tail(unbroken[name], done), rel=1e-4), (name, plan)
             checkpoints[name] = checkpoint_of(outcome, done + 1)
 
 
+@pytest.mark.slow
 def test_with_dropout_and_an_unchanged_plan_the_resumed_run_is_identical(tiny_job):
     def job(precision):
         changes = {"model.config.attention_dropout": 0.2, "train.precision": precision}

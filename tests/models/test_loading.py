@@ -119,6 +119,7 @@ def test_a_large_model_is_saved_in_shards(tiny_job, tiny_rows, monkeypatch):
     assert mean_loss(load_plain(folder), tiny_rows["eval"]).item() == pytest.approx(outcome.eval_losses[-1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_no_rank_holds_the_whole_model_while_it_is_loaded_or_saved(tiny_job, tiny_model, tmp_path):
     """Each of two ranks is capped below the weights' size. A random base is saved whole beside its adapter."""
     model = tiny_model(hidden_size=768, intermediate_size=3072, num_hidden_layers=12)

@@ -66,6 +66,7 @@ def sharded(tiny_job):
     return dict(zip(cases, on_ranks(2, train_with_fused, list(cases.values()))[0], strict=True))
 
 
+@pytest.mark.slow
 @FAMILIES
 @pytest.mark.parametrize("kernels", ["reference", "fused"])
 def test_zero_3_learns_what_a_plain_loop_does_one_row_at_a_time(sharded, tiny_rows, family, kernels):
@@ -74,6 +75,7 @@ def test_zero_3_learns_what_a_plain_loop_does_one_row_at_a_time(sharded, tiny_ro
     assert fused_calls > 8 if kernels == "fused" else fused_calls == 0
 
 
+@pytest.mark.slow
 @FAMILIES
 def test_lora_takes_effect_on_every_projection_on_each_kernel_path(sharded, family):
     (own, _), (fused, fused_calls) = (sharded[family, "lora", kernels] for kernels in ("reference", "fused"))

@@ -78,6 +78,7 @@ def test_outputs_and_gradients_are_those_of_the_dequantized_weight(plain):
     torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_three_workers_learn_what_one_does(case, sharded, nf4_job):
     job = nf4_job(case[0])
@@ -98,6 +99,7 @@ def test_adapter_gives_the_same_loss_on_transformers_own_4_bit_model(family, tin
     assert outcome.eval_losses[0] != pytest.approx(unquantized, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_random_base_is_saved_dequantized(sharded, tiny_rows):
     outcome = sharded["llama-random", "zero3"]
     saved = f"{outcome.assignment.job.output.path}/model"

@@ -66,6 +66,7 @@ def test_the_job_files_for_full_training_fit(published, file, name, parameters, 
     assert answer.checkpoint_bytes == 12 * parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["reference", "fused"])
 def test_mamba_at_16384_tokens_fits_one_a100_by_a_trace(published, kernels):
     keys = {"model.path": published("mamba-2.8b-native").model.path, "model.tokenizer": None, "plan.kernels": kernels}

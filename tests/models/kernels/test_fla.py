@@ -49,6 +49,7 @@ def test_each_passes_its_self_check_on_a_packed_row(name):
     assert FLAS[name].compare(Probe(CPU, torch.float32, tokens=111)).error() < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLAS)
 @interpreted
 def test_its_shape_rule_takes_the_memory_that_it_does(name):

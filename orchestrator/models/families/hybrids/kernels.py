@@ -71,13 +71,14 @@ class _DeltaRuleShapes(torch.autograd.Function):
         reading(q, k, w, d_o, d_u)
         d_h = torch.empty_like(h)
         d_u = torch.empty_like(u)
-        reading(q, k, v_new, h, d_o, d_h, d_u)
-        d_q, d_k, d_w = (torch.empty_like(w) for _ in range(3))
-        reading(k, v, A, d_w, d_u)
-        d_k_through_w = torch.empty_like(w)
+        reading(q, k, v, v_new, A, h, d_o, d_h, d_u)
+        d_q = torch.empty_like(w)
+        d_k = torch.empty_like(w)
         d_v = torch.empty_like(v)
-        reading(q, k, d_q, d_k, d_k_through_w)
-        return None, torch.empty_like(q), torch.empty_like(k), d_v, torch.empty_like(g), torch.empty_like(beta)
+        reading(d_q, d_k)  # they are summed over the value heads that share a key head
+        d_q = torch.empty_like(q)
+        d_k = torch.empty_like(k)
+        return None, d_q, d_k, d_v, torch.empty_like(g), torch.empty_like(beta)
 
 
 def compare_delta_rule(probe: Probe) -> Comparison:
