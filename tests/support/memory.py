@@ -1,6 +1,7 @@
 """Predicted and measured memory of one real run on the CPU, under a cap that the run does not reach."""
 
 import random
+import string
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -134,7 +135,7 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
     data = {"train": write_rows(folder / "train.jsonl", rows), "eval": write_rows(folder / "eval.jsonl", rows[:1])}
     job = Job(
         task=case.task,
-        imports=[FOCAL_LOSS] * (case.task == "focal"),
+        imports=[FOCAL_LOSS] if case.task == "focal" else [],
         model={"path": str(model)},
         data={name: str(path) for name, path in data.items()},
         train={"batch_size": batch, "steps": case.steps, "precision": case.precision},
@@ -144,7 +145,10 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
 
 
 def _row(task: str, length: int, label: int) -> dict[str, Any]:
-    prompt, answer = "a" * (length // 2), "b" * (length // 2 - 1)
+    """Its letters vary as a real text's tokens do, so that a mixture uses most of its experts."""
+    letters = "".join(random.Random(length).choices(string.ascii_letters, k=length))
+    prompt = letters[: length // 2]
+    answer = letters[length // 2 : 2 * len(prompt) - 1]
     worse = "c" * (len(answer) // 2)
     of_other_tasks: dict[str, dict[str, Any]] = {
         "classification": {"text": prompt * 2, "label": label},
