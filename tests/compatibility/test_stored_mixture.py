@@ -1,7 +1,6 @@
 """The first release neither adapted nor quantized a mixture's experts. Its runs go on in that way."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from safetensors.torch import load_file
 import orchestrator
 from orchestrator import Job, JobError, Run
 from tests.support.command import curve
+from tests.support.runs import copy_of_stored_runs
 from tests.support.tiny import load_plain
 
 STORED = Path(__file__).parents[1] / "fixtures" / "format-1-mixture"
@@ -19,11 +19,7 @@ FINISHED = STORED / "finished" / "qlora"
 
 @pytest.fixture
 def stored(tmp_path):
-    """A copy of the fixtures that knows its own path."""
-    folder = shutil.copytree(STORED, tmp_path / "stored")
-    for path in [*folder.rglob("*.json"), *folder.rglob("*.yaml")]:
-        path.write_text(path.read_text().replace("/FIXTURES", str(folder)))
-    return folder
+    return copy_of_stored_runs(STORED, tmp_path / "stored")
 
 
 def test_the_users_job_resumes_on_its_curve_and_exports_the_same_adapter(stored, train):

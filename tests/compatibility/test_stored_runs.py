@@ -1,7 +1,6 @@
 """Run folders that an earlier release wrote open, resume on their curve, and export. See tests/fixtures/README.md."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from orchestrator import Job, Run
 from orchestrator.cli.main import main
 from orchestrator.spec.events import Stepped
 from tests.support.command import curve
+from tests.support.runs import copy_of_stored_runs
 
 STORED = Path(__file__).parents[1] / "fixtures" / "format-1"
 FINISHED = ["chat-lora", "pairs-full", "classifier", "preferences", "early-stopping"]
@@ -21,11 +21,7 @@ STOPPED_AFTER = 3
 
 @pytest.fixture
 def stored(tmp_path):
-    """A copy of the fixtures that knows its own path."""
-    folder = shutil.copytree(STORED, tmp_path / "stored")
-    for path in [*folder.rglob("*.json"), *folder.rglob("*.yaml")]:
-        path.write_text(path.read_text().replace("/FIXTURES", str(folder)))
-    return folder
+    return copy_of_stored_runs(STORED, tmp_path / "stored")
 
 
 def stored_summary(state, name):

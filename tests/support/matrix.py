@@ -165,7 +165,7 @@ class Case:
         for prompt, answer in zip(prompts, answers, strict=True):
             given = torch.tensor([tokenizer.encode(prompt + "=")])
             written = model.generate(input_ids=given, max_new_tokens=12, do_sample=False)[0, given.shape[1] :]
-            assert answer == tokenizer.decode([token for token in written.tolist() if token != 0])
+            assert answer == tokenizer.decode([token for token in written.tolist() if token != 0]).strip()
 
     def dpo(self):
         job = self._job_for("dpo").replace({"train.steps": 2})

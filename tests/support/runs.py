@@ -1,5 +1,6 @@
 """Settings and event listeners for tests of whole runs, and a loader for what they export."""
 
+import shutil
 import signal
 from pathlib import Path
 
@@ -25,3 +26,11 @@ def load_export(folder, job):
     code = card.partition("```python\n")[2].partition("```")[0]
     exec(code.replace(repr(Path(job.model.path).name), repr(job.model.path)), names)
     return names["model"].eval(), names["tokenizer"]
+
+
+def copy_of_stored_runs(fixtures, folder):
+    """Copies the fixtures, and gives the copy its own path."""
+    shutil.copytree(fixtures, folder)
+    for path in [*folder.rglob("*.json"), *folder.rglob("*.yaml")]:
+        path.write_text(path.read_text().replace("/FIXTURES", str(folder)))
+    return folder
