@@ -128,6 +128,11 @@ class Examples:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def tokens(self) -> set[int]:
+        """Gives the ids that occur anywhere."""
+        chunks = [chunk for name in ID_COLUMNS if name in self._arrays for chunk in self._arrays[name].chunks]
+        return {token for ids in chunks for token in ids.flatten().unique().to_pylist()}
+
     def trained_tokens(self) -> set[int]:
         """Gives the ids that occur where a token is learned. A task of the user's may not tell where that is."""
         tokens: set[int] = set()

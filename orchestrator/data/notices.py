@@ -6,7 +6,8 @@ from orchestrator.data.cache import Entry
 from orchestrator.data.columns import folded, listed
 from orchestrator.data.layouts.conversations import WITH_TOOLS
 from orchestrator.data.layouts.supervised import ALPACA, ALPACA_AS_CHATS
-from orchestrator.data.layouts.unread import LIKELY_MEANT, MEDIA_COLUMNS
+from orchestrator.data.layouts.unread import LIKELY_MEANT
+from orchestrator.data.parts import MEDIA_COLUMNS
 from orchestrator.data.rows import shown
 from orchestrator.data.sources import Source
 from orchestrator.data.tally import Tally
@@ -194,7 +195,8 @@ def refuse_bad_answers(source: Source, entry: Entry) -> None:
 
 def refuse_media(source: Source, entry: Entry) -> None:
     """A job that picks its columns in a template has chosen to leave the others out, such as a product's photo."""
-    if entry.tally.counts["media"] and not source.layouts.keys.keys() & {"text", "prompt"}:
+    picks_columns = source.layouts.keys.keys() & {"text", "prompt"}
+    if entry.tally.counts["media"] and source.layouts.needs_labels and not picks_columns:
         columns = [column for column in entry.tally.unread_columns if folded(column) in MEDIA_COLUMNS]
         raise DataError(f"{listed(columns)}: {_sentence(source, 'media', entry.tally)}")
 

@@ -8,6 +8,13 @@ from orchestrator.data.rows import RowError, shown
 
 ContentPart = tuple[Literal["text", "reasoning", "call", "result"], Any]
 
+MEDIA_COLUMNS = {
+    f"{medium}{ending}"
+    for medium in ("image", "img", "audio", "video")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
+}
+"""Columns of a row, and keys of a message, that hold what is not text."""
+
 _PARTS_WITHOUT_TYPE = {
     *("text", "functionCall", "function_call", "functionResponse", "function_response"),
     *("toolUse", "toolResult", "reasoningContent", "inlineData", "inline_data", "fileData", "file_data", "image"),
@@ -22,6 +29,9 @@ def as_messages(turn: Any) -> Iterator[dict[str, Any]]:
         turn = _message_of_item(turn)
     if not isinstance(turn, dict) or not turn.keys() & {"role", "from"}:
         raise RowError(f"{shown(turn)} is not a message. One has role and content, or from and value.")
+    for name in MEDIA_COLUMNS & turn.keys():
+        if turn[name]:
+            raise RowError(f"a message has {shown(name)}, and only text can be learned. Remove that key.")
     key = next((key for key in ("content", "parts", "value") if turn.get(key) is not None), "content")
     content: Any = turn.get(key)
     speaker = str(turn.get("role") or turn.get("from")).lower()

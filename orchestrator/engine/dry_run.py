@@ -26,7 +26,8 @@ def dry_run(job: Job, train_step: TrainStep, examples: Examples, emit: Listener)
     if unreached:
         problem = f"no gradient reaches {summarize_names(sorted(unreached))}"
         if job.adapter:
-            raise JobError(f"adapter.targets: {problem}. Name only layers that the model calls on text.")
+            remedy = "In adapter.targets and adapter.also_train, name only layers that the model calls on text."
+            raise JobError(f"adapter: {problem}. {remedy}")
         emit(Notice(message=f"The model does not use all its weights on text: {problem}.", warning=True))
     worst = worst_micro_batch(job.train.batch_size, examples.sizes, train_step.plan)
     # A second micro-batch runs beside the gradients of the first.

@@ -29,7 +29,7 @@ from orchestrator.storage.run_folder import RunFolder
 from orchestrator.tasks.companions import save_companions, stop_tokens
 from orchestrator.tasks.definition import objective_for
 from orchestrator.tasks.encoders import tokenizer_for
-from orchestrator.tasks.untrained_tokens import require_learnable_stop, warn_of_untrained_tokens
+from orchestrator.tasks.untrained_tokens import require_learnable_stop, warn_of_untrained_tokens, warn_of_unused_tokens
 
 
 def _never() -> bool:
@@ -56,7 +56,9 @@ def train_worker(
     if assignment.data.prompt_form == "chat" and not assignment.resume_from:
         require_learnable_stop(job, loader, tokenizer)
     if ranks.rank == 0 and not assignment.resume_from:
-        warn_of_untrained_tokens(job, loader, tokenizer, Examples(assignment.data.train.shards), emit)
+        examples = Examples(assignment.data.train.shards)
+        warn_of_untrained_tokens(job, loader, tokenizer, examples, emit)
+        warn_of_unused_tokens(job, tokenizer, examples, emit)
     load_idle_process(assignment)
 
     with ExitStack() as stack:

@@ -22,6 +22,7 @@ from orchestrator.models.experts.targets import is_named_by, targeted_matrices
 from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import head_modules, head_parameters, is_classifier
 from orchestrator.models.seeded import seeded_by_name
+from orchestrator.models.self_check import uncalled_layers
 from orchestrator.models.token_rows import tables_with_rows
 from orchestrator.models.towers import removed_towers
 from orchestrator.models.trained_adapter import TrainedAdapter
@@ -51,6 +52,7 @@ def add_adapter(
         layers = _linear_targets(model, spec) if layers else []
     else:
         layers, matrices = _targets(model, spec, skip_experts)
+        layers = _without_uncalled_layers(model, layers, spec.targets)
     layers = _without_whole_modules(layers, whole, are_chosen=spec.targets is not None, has_others=bool(matrices))
     config = _peft_config(model, spec, layers, matrices, trained)
     with suppress(ImportError):
@@ -68,6 +70,20 @@ def add_adapter(
         weight.requires_grad = True
     train_whole(model, config, whole)
     train_new_tokens(model, config, list(new_tokens), trained)
+
+
+def _without_uncalled_layers(model: PreTrainedModel, layers: list[str], targets: list[str] | None) -> list[str]:
+    """An adapter has no effect on a layer that the model never calls, or whose weight it multiplies by directly."""
+    is_uncalled = uncalled_layers(model)
+    called = [name for name in layers if not is_uncalled(name)]
+    for target in targets or ():
+        if any(matches(name, target) for name in layers) and not any(matches(name, target) for name in called):
+            others = sorted({name.rpartition(".")[2] for name in _linear_layers(model) if not is_uncalled(name)})
+            raise JobError(
+                f"adapter.targets: this model never calls its layers '{target}' on text, so an adapter on them would "
+                f"have no effect. Choose from: {', '.join(others)}."
+            )
+    return called
 
 
 def _without_whole_modules(layers: list[str], whole: list[str], are_chosen: bool, has_others: bool) -> list[str]:

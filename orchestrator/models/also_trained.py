@@ -11,6 +11,7 @@ from orchestrator.models.experts.structure import fused_experts
 from orchestrator.models.heads import head_modules
 from orchestrator.models.new_tokens import token_tables
 from orchestrator.models.token_rows import add_token_rows, can_have_token_rows
+from orchestrator.models.towers import is_in_tower
 from orchestrator.models.trained_adapter import TrainedAdapter
 from orchestrator.spec.errors import JobError, did_you_mean
 
@@ -22,6 +23,8 @@ def whole_modules(model: PreTrainedModel, wanted: Sequence[str]) -> list[str]:
     weights = set()
     for target in wanted:
         found = [module for name, module in modules.items() if matches(name, target)]
+        if not found and is_in_tower(model, target):
+            raise JobError(f"adapter.also_train: '{target}' is a tower, and only text is trained. Remove it.")
         if not found:
             known = sorted({name.rpartition(".")[2] for name in modules if not name[-1].isdigit()})
             raise JobError(

@@ -18,6 +18,7 @@ from orchestrator.models.quantization.formats import published_quantization
 from orchestrator.models.quantization.layers import QuantizedLinear, quantize_parameter, quantized_weights
 from orchestrator.models.quantization.published import Layer, PublishedQuantization
 from orchestrator.models.quantization.weight import QuantizedWeight
+from orchestrator.models.self_check import uncalled_layers
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.job import Job
@@ -135,12 +136,15 @@ def _stores_experts_apart(model: PreTrainedModel) -> bool:
 
 def _candidates(model: PreTrainedModel) -> Iterator[_Candidate]:
     head = model.get_output_embeddings()
+    is_uncalled = uncalled_layers(model)
     for path, module in model.named_modules():
         # A subclass computes something of its own, such as a router's choice.
         if type(module) not in (nn.Linear, Conv1D) or module is head or module.weight.requires_grad:
             continue
         candidate = _Candidate(path, module, "weight", transposed=isinstance(module, Conv1D))
-        if candidate.module_name.rpartition(".")[2] not in UNQUANTIZED_LAYERS:
+        if candidate.module_name.rpartition(".")[2] not in UNQUANTIZED_LAYERS and not is_uncalled(
+            candidate.module_name
+        ):
             yield candidate
     for matrix in expert_matrices(model):
         if not matrix.parameter.requires_grad:

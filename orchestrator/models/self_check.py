@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.attention import use_own_attention
 from orchestrator.models.families.table import family_of
@@ -105,7 +106,7 @@ def _check(model: PreTrainedModel) -> _Findings:
 
 
 def _find_uncalled_layers(small: PreTrainedModel) -> frozenset[str]:
-    layers = {name: module for name, module in small.named_modules() if isinstance(module, nn.Linear)}
+    layers = {name: module for name, module in small.named_modules() if isinstance(module, nn.Linear | Conv1D)}
     uncalled = {_without_numbers(name) for name in layers}
 
     def note_call(name: str, *_call: object) -> None:

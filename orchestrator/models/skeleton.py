@@ -1,6 +1,7 @@
 """A model whose parameters have shapes but no memory."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,10 +34,12 @@ def build_skeleton(
 ) -> PreTrainedModel:
     """Parameters are on the meta device. Buffers are real, in the dtype that the model gives them."""
     _refuse_unsupported(config)
-    auto_class = auto_class_for(config, classifier)
     kind, does = ("classifier", "transformers has a head for") if classifier else ("language model", "generates text")
     try:
-        with _parameters_on_meta(), no_init_weights():
+        with warnings.catch_warnings(), _parameters_on_meta(), no_init_weights():
+            # A hybrid's code imports flash-linear-attention, which says this wherever there is no GPU.
+            warnings.filterwarnings("ignore", "Triton is not supported on current platform")
+            auto_class = auto_class_for(config, classifier)
             model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
     except (ValueError, ImportError) as error:  # some towers are built by another library
         raise JobError(

@@ -31,6 +31,8 @@ def open_run(resolved: ResolvedJob, prepared: Prepared, request: Request, emit: 
             f"--from: {origin.run} is at step {origin.step}, and this job ends at step {steps}. "
             "Steps count on from there, so raise train.steps or train.epochs."
         )
+    if origin and not folder.has_trained():
+        _refuse_added_rows(job, RunFolder(origin.run))
     if folder.has_trained():
         refuse_other_job(job, folder, identity)
         summary = folder.summary()
@@ -52,6 +54,16 @@ def open_run(resolved: ResolvedJob, prepared: Prepared, request: Request, emit: 
     if origin and not folder.has_trained():
         folder.write_metrics(line for line in RunFolder(origin.run).metrics() if line["step"] <= origin.step)
     return summary
+
+
+def _refuse_added_rows(job: Job, origin: RunFolder) -> None:
+    """Whether the model needs more rows is known only once the data is encoded."""
+    if job.model.config.get("vocab_size") != origin.job().model.config.get("vocab_size"):
+        key = "adapter.path" if job.adapter else "model.path"
+        raise JobError(
+            f"--from: this data has tokens past the embeddings, and {origin.location} has no rows for them. "
+            f"To start from its weights and add those rows, set {key} to {origin.model} instead."
+        )
 
 
 def _warn_of_other_form(job: Job, form: str, emit: Listener) -> None:

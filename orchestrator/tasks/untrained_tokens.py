@@ -61,6 +61,16 @@ def warn_of_untrained_tokens(
     emit(Notice(message=message, warning=True))
 
 
+def warn_of_unused_tokens(job: Job, tokenizer: PreTrainedTokenizerBase, examples: Examples, emit: Listener) -> None:
+    """A new token that no example has stays untrained too, and is likely a slip of the pen."""
+    if not job.model.new_tokens:
+        return
+    used = examples.tokens()
+    unused = [token for token in job.model.new_tokens if tokenizer.convert_tokens_to_ids(token) not in used]
+    if unused:
+        emit(Notice(message=f"model.new_tokens: no training example has {listed(unused)}.", warning=True))
+
+
 def _never_trained(job: Job, loader: ModelLoader, tokens: Iterable[int]) -> list[int]:
     """Gives those whose row of the stored head has a twin. The model's own end tokens were trained in any case."""
     ends = end_tokens(job.model, load_config(job.model))

@@ -23,6 +23,7 @@ def check(model, folder, rows, **keys):
         ({"messages": CHAT, "Image": "cat.png"}, "'Image'"),
         ({**PAIR, "image": {"path": "cat.png", "bytes": None}}, "'image'"),
         ({**PAIR, "audio_path": "cat.wav"}, "'audio_path'"),
+        ({"messages": [{**CHAT[0], "images": ["cat.png"]}, CHAT[1]]}, "'images'"),
         ({"messages": WITH_PART}, "'image_url'"),
     ],
 )
@@ -42,3 +43,9 @@ def test_a_job_that_names_its_columns_trains_on_those_and_is_warned(tiny_model, 
     row = {"title": "Lamp", "description": "It glows.", "image_url": "lamp.png"}
     findings = check(tiny_model(), tmp_path, [row], prompt="{title}", completion="{description}")
     assert any(notice.warning and "'image_url'" in notice.message for notice in findings.notices)
+
+
+def test_predict_names_a_column_of_images_that_it_does_not_read(tiny_job, train, capsys):
+    run = train(tiny_job({"train.steps": 1, "data.eval": None}))
+    orchestrator.predict(run, [{"question": "a", "note": "mine", "image": "cat.png"}], max_new_tokens=1)
+    assert "nothing reads: 'image'." in " ".join(capsys.readouterr().err.split())

@@ -5,6 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import orchestrator
+from orchestrator import JobError
 from orchestrator.models.families.hybrids import delta_rule
 from orchestrator.models.families.hybrids.mixers import replace_mixers
 from orchestrator.models.families.mamba.scans import dual_scan
@@ -131,3 +133,12 @@ def test_default_targets_leave_out_what_plain_peft_refuses(tiny_job, tmp_path, n
         assert {"in_proj", "q_proj", "up_proj"} <= adapted and "out_proj" not in adapted
     else:
         assert adapted == {"k_proj", "v_proj", "down_proj"}
+
+
+def test_a_layer_whose_weight_is_used_directly_is_neither_adapted_nor_quantized(tiny_job, tiny_model, train):
+    """Falcon Mamba runs transformers' own code, which multiplies by the weight of `dt_proj`."""
+    model = tiny_model("falcon_mamba", vocab_size=259, hidden_size=32, num_hidden_layers=2, state_size=4)
+    job = tiny_job({"model.path": str(model), "adapter": "lora", "model.quantization": "nf4", "data.eval": None})
+    assert train(job.replace({"train.steps": 1})).status == "finished"
+    with pytest.raises(JobError, match=r"never calls its layers 'dt_proj'.* in_proj"):
+        orchestrator.plan(job.replace({"adapter": {"type": "lora", "targets": ["dt_proj"]}}), gpu="T4")

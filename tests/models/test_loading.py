@@ -77,7 +77,8 @@ def test_settings_that_do_not_suit_the_model_are_refused(tiny_job, changes, mess
 
 def test_an_adapter_that_no_gradient_reaches_is_refused_before_step_1(tiny_job, tiny_model):
     """Without an encoder, GPT-2 never calls its cross-attention."""
-    job = tiny_job({"model.path": str(tiny_model("gpt2", add_cross_attention=True)), "adapter": "lora"})
+    adapter = {"type": "lora", "also_train": ["crossattention"]}
+    job = tiny_job({"model.path": str(tiny_model("gpt2", add_cross_attention=True)), "adapter": adapter})
     outcome = train_here(assign(job, recompute=1.0))
     assert isinstance(outcome.error, JobError)
     assert "no gradient reaches transformer.h.0.crossattention" in str(outcome.error)

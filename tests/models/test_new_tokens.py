@@ -13,9 +13,9 @@ import orchestrator
 from orchestrator import JobError
 from orchestrator.commands.trained.weights import trained
 from orchestrator.models.loading import ModelLoader
-from orchestrator.spec.events import Stepped, ignore
+from orchestrator.spec.events import Notice, Stepped, ignore
 from tests.support.published import save_published, stored_weights
-from tests.support.ranks import assign, train_all
+from tests.support.ranks import assign, train_all, train_here
 from tests.support.tiny import VOCABULARY, altered_copy, byte_tokenizer, load_plain, uneven_rows, write_rows
 
 TOKENS = ["<ticket>", "<eol>"]
@@ -177,12 +177,20 @@ def test_a_tokenizer_past_the_embeddings_gets_rows_and_the_run_resumes(source, j
     torch.testing.assert_close(logits(model), own_logits(run), rtol=1e-4, atol=1e-4)
 
 
-def test_tokens_past_the_embeddings_that_the_data_lacks_leave_the_model_as_it_is(tiny_job, tmp_path):
+def test_tokens_past_the_embeddings_that_the_data_lacks_leave_the_model_as_it_is(tiny_job, rows, tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(TOKENS)
     tokenizer.save_pretrained(tmp_path)
     run = run_here(tiny_job({"model.tokenizer": str(tmp_path), "train.steps": 1}))
     assert load_plain(Path(run.path, "model")).config.vocab_size == VOCABULARY
+    with pytest.raises(JobError, match=r"--from: this data has tokens past the embeddings.* set model\.path"):
+        job = tiny_job({"model.tokenizer": str(tmp_path), "data.train": rows})
+        orchestrator.run(job, ray=False, quiet=True, from_run=run)
+
+
+def test_a_new_token_that_no_example_has_is_named(job_of):
+    notices = train_here(assign(job_of("tied-lora", {"model.new_tokens": ["<tiket>", "<eol>"]}))).of(Notice)
+    assert notices[0].message == "model.new_tokens: no training example has '<tiket>'."
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", pytest.param("gemma4", marks=pytest.mark.slow)])

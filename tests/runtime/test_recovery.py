@@ -76,7 +76,8 @@ def test_an_error_in_the_code_is_shown_as_its_cause_and_not_retried(tiny_job, tr
 
 
 def test_an_error_in_the_job_is_not_retried(tiny_job, train, tiny_model):
-    job = tiny_job({"model.path": str(tiny_model("gpt2", add_cross_attention=True)), "adapter": "lora"})
+    adapter = {"type": "lora", "also_train": ["crossattention"]}
+    job = tiny_job({"model.path": str(tiny_model("gpt2", add_cross_attention=True)), "adapter": adapter})
     with pytest.raises(JobError, match="no gradient reaches"):
         train(job, interfering(None, plans := []))
     assert len(plans) <= 1

@@ -8,7 +8,7 @@ from orchestrator.commands.trained.weights import Trained
 from orchestrator.models.families.table import family_of
 from orchestrator.spec.job import Job
 from orchestrator.spec.yaml_text import dump
-from orchestrator.storage.run_folder import Evaluation
+from orchestrator.storage.run_folder import Evaluation, RunFolder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -24,7 +24,7 @@ _TEMPLATE_KEYS = ("text", "prompt", "completion", "choices")
 
 def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes: list[str]) -> str:
     job = trained.original
-    base = Path(job.model.path).name if Path(job.model.path).is_absolute() else job.model.path
+    base = _public_name(job.model.path)
     front = {
         "library_name": "transformers" if is_whole else "peft",
         "pipeline_tag": "text-classification" if job.task_kind.head else "text-generation",
@@ -52,6 +52,16 @@ def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes
         parts += ["## Evaluation", _fenced(dump(scores), "yaml")]
     parts += ["## Training", _fenced(dump(settings), "yaml")]
     return "\n\n".join(parts) + "\n"
+
+
+def _public_name(path: str) -> str:
+    """Gives a hub id as it is, and of a folder only its name. Every run's saved model has the same one."""
+    folder = Path(path)
+    if not folder.is_absolute():
+        return path
+    if RunFolder(str(folder.parent)).identity_file.is_file():
+        return f"{folder.parent.name}/{folder.name}"
+    return folder.name
 
 
 def _loading_code(job: Job, base: str, model: "PreTrainedModel", is_whole: bool) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.data.columns import is_missing
+from orchestrator.data.columns import folded, is_missing
 from orchestrator.data.layouts.records import Layout, LayoutRequest, LayoutRules, Names, Record
 from orchestrator.data.layouts.unread import Unread
+from orchestrator.data.parts import MEDIA_COLUMNS
 from orchestrator.data.rows import Cells, Row, RowError
 from orchestrator.data.tally import Tally
 from orchestrator.data.templates import Template
@@ -57,6 +58,8 @@ class Layouts:
                 if names not in chosen:
                     layout = self._choose(names)
                     unread_columns = [name for name in names if name not in layout.columns]
+                    if not self.needs_labels:  # rows that get predictions bring along whatever text they like
+                        unread_columns = [name for name in unread_columns if folded(name) in MEDIA_COLUMNS]
                     chosen[names] = layout, Unread(unread_columns, self.rules.refuses_bad_answers)
                 layout, unread = chosen[names]
                 records.append(layout.read(row.cells))
@@ -65,7 +68,7 @@ class Layouts:
             tally.layouts[layout.name] += 1
             if layout.prompt_columns and all(row.cells[column] == "" for column in layout.prompt_columns):
                 tally.note("empty_prompt", row.place)
-            if self.needs_labels and unread.is_watching:  # rows that get predictions bring along whatever they like
+            if unread.is_watching:
                 unread.note(row, tally)
         return records
 

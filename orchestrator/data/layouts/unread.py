@@ -3,14 +3,9 @@
 import re
 
 from orchestrator.data.columns import folded, is_missing, truth_of
+from orchestrator.data.parts import MEDIA_COLUMNS
 from orchestrator.data.rows import Row
 from orchestrator.data.tally import Tally
-
-MEDIA_COLUMNS = {
-    f"{medium}{ending}"
-    for medium in ("image", "img", "audio", "video")
-    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
-}
 
 LIKELY_MEANT = {
     *("system", "system_prompt", "history", "context", "input", "instruction", "question", "passage", "documents"),

@@ -22,8 +22,8 @@ BLOCK_LENGTH = 512
 
 _ANY_LENGTH = 2**31 - 1
 _LARGER_EMBEDDING = (
-    "Training adds rows for a tokenizer that extends the model's own, unless model.config has a vocab_size. For any "
-    "other tokenizer, set model.init: random."
+    "A run that is trained already cannot take more. A new one gets rows for a tokenizer that extends the model's own, "
+    "unless model.config has a vocab_size; for any other tokenizer, set model.init: random."
 )
 
 
