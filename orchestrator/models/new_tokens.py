@@ -65,7 +65,7 @@ def token_tables(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Finds the modules that have a row for each token: the embeddings, also those for each layer, and the head."""
     embeddings = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    tables = {}
+    tables: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding) and module.num_embeddings == len(embeddings.weight):
             if module.weight is embeddings.weight or "embed_tokens" in name:

@@ -142,9 +142,8 @@ def _candidates(model: PreTrainedModel) -> Iterator[_Candidate]:
         if type(module) not in (nn.Linear, Conv1D) or module is head or module.weight.requires_grad:
             continue
         candidate = _Candidate(path, module, "weight", transposed=isinstance(module, Conv1D))
-        if candidate.module_name.rpartition(".")[2] not in UNQUANTIZED_LAYERS and not is_uncalled(
-            candidate.module_name
-        ):
+        name = candidate.module_name
+        if name.rpartition(".")[2] not in UNQUANTIZED_LAYERS and not is_uncalled(name):
             yield candidate
     for matrix in expert_matrices(model):
         if not matrix.parameter.requires_grad:

@@ -50,7 +50,7 @@ def add_token_rows(tables: Mapping[str, Any], ids_by_table: Mapping[str, Sequenc
         rows = nn.Parameter(weight.new_empty(len(ids), weight.shape[1]))
         for table in tables.values():
             if table.weight is weight:
-                table.__class__ = _with_rows(type(table))
+                table.__class__ = _with_rows(table.__class__)
                 table.register_parameter(TOKEN_ROWS, rows)
                 table.register_buffer("token_ids", torch.tensor(ids), persistent=False)
 

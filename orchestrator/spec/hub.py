@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import httpx2
 from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
@@ -14,7 +14,9 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, Remo
 from huggingface_hub.file_download import REGEX_COMMIT_HASH
 
 from orchestrator.spec.errors import RunError
-from orchestrator.spec.model import ModelSpec
+
+if TYPE_CHECKING:
+    from orchestrator.spec.model import ModelSpec
 
 Result = TypeVar("Result")
 
@@ -110,11 +112,11 @@ def outlasting_the_hub(action: Callable[[], Result], was_reached: bool) -> Resul
         time.sleep(PAUSE_SECONDS)
 
 
-def waits_for_the_hub(function: Callable[[ModelSpec], Result]) -> Callable[[ModelSpec], Result]:
+def waits_for_the_hub(function: Callable[["ModelSpec"], Result]) -> Callable[["ModelSpec"], Result]:
     """Adds retries to a function that loads part of a model. A pinned revision shows that the hub was reached."""
 
     @wraps(function)
-    def retrying(spec: ModelSpec) -> Result:
+    def retrying(spec: "ModelSpec") -> Result:
         return outlasting_the_hub(partial(function, spec), was_reached=spec.revision is not None)
 
     return retrying
