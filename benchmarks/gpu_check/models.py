@@ -37,7 +37,7 @@ class Setup(NamedTuple):
 
 
 SETUPS = {
-    "gpt-oss-20b": Setup("T4", "nf4", is_mxfp4=True),
+    "gpt-oss-20b": Setup("V100-16GB", "nf4", is_mxfp4=True),
     "qwen3.5-9b-text": Setup("A100-40GB", "none"),
     "gemma-3-12b": Setup("T4", "nf4"),
     "qwen3-30b-a3b": Setup("RTX4090", "nf4"),
