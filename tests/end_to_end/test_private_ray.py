@@ -1,10 +1,8 @@
 """Real workers on a private Ray, with real signals and real allocation failures."""
 
-import itertools
 import json
 import os
 import re
-import resource
 import signal
 import time
 
@@ -12,7 +10,7 @@ import pytest
 
 from orchestrator import JobError, Run
 from orchestrator.cli.main import main
-from tests.support.command import Running, curve, kill, workers_below
+from tests.support.command import Running, curve, kill, limit_at_its_lowest, workers_below
 from tests.support.silence import Recording, can_be_recorded
 
 SHARDED = {"resources.workers": 2, "plan.zero": 3}
@@ -55,23 +53,6 @@ def test_stop_ends_a_run_in_another_process_after_a_checkpoint(tiny_job, capsys)
         assert running.result(exit_status=1)["error"]["kind"] == "stopped"
     assert json.loads(capsys.readouterr().out)["status"] == "stopped"
     assert Run(job.output.path).checkpoints == [running.step()]
-
-
-def limit_at_its_lowest(worker):
-    """Leaves it 8 MiB. Under a limit that is already passed, Ray's own threads could fail before a tensor does."""
-    least = min(time.sleep(0.01) or worker.memory_info().data for _ in range(50))
-    for tries in itertools.count():
-        worker.suspend()
-        while worker.status() != "stopped":
-            time.sleep(0.001)
-        now = worker.memory_info().data
-        if now <= least + 2**23:
-            break
-        least += tries * 2**16  # its heap may have grown since, so that it never comes back to that
-        worker.resume()
-        time.sleep(0.005)
-    worker.rlimit(resource.RLIMIT_DATA, (now + 2**23, resource.RLIM_INFINITY))
-    worker.resume()
 
 
 def test_a_private_ray_recovers_from_oom_calls_nobody_and_leaves_nothing(tiny_job, tiny_model, train, tmp_path):

@@ -67,7 +67,7 @@ def test_weights_that_are_left_over_are_named(tiny_job):
         ({"model.config.hidden_size": 64}, "has shape"),
         ({"model.config.atention_dropout": 0.1}, "Did you mean 'attention_dropout'"),
         ({"adapter": {"type": "lora", "targets": ["q_proj", "v_prog"]}}, "'v_prog' matches no linear.*'v_proj'"),
-        ({"adapter": {"type": "ia3", "targets": ["lm_head"]}}, "head cannot be adapted"),
+        ({"adapter": {"type": "ia3", "targets": ["lm_head"]}}, "the output head go into adapter.also_train"),
     ],
 )
 def test_settings_that_do_not_suit_the_model_are_refused(tiny_job, changes, message):
