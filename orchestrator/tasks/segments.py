@@ -17,17 +17,18 @@ def token_segments(tokenizer: "PreTrainedTokenizerBase", example: dict[str, Any]
             Segment(text=tokenizer.decode(example["input_ids"]), trained=False),
             Segment(text=tokenizer.decode(example["target_ids"]), trained=True),
         ]
+
+    def decoded(start: int, end: int) -> str:
+        text = tokenizer.decode(example["input_ids"][start:end], clean_up_tokenization_spaces=False)
+        return text.rstrip("\ufffd") if end < example["length"] else text
+
     segments = []
-    tokens_shown = 0
-    characters_shown = 0
+    earlier = start = 0
     for trained, run in groupby(example["trained"]):
-        tokens_shown += len(list(run))
-        # Decoding starts at the first token each time. Alone, a token can lose its space or be half a character.
-        text = tokenizer.decode(example["input_ids"][:tokens_shown], clean_up_tokenization_spaces=False)
-        if tokens_shown < example["length"]:
-            text = text.rstrip("\ufffd")
-        segments.append(Segment(text=text[characters_shown:], trained=trained))
-        characters_shown = len(text)
+        end = start + len(list(run))
+        # Decoding starts a segment earlier. Alone, a token can lose its space or be half a character.
+        segments.append(Segment(text=decoded(earlier, end)[len(decoded(earlier, start)) :], trained=trained))
+        earlier, start = start, end
     return segments
 
 
