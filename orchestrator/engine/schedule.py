@@ -15,8 +15,14 @@ def learning_rate(train: TrainSpec, step: int, steps: int) -> float:
     warmup = train.warmup_steps(steps)
     if step <= warmup:
         return train.learning_rate * step / warmup
-    progress = (step - 1 - warmup) / (steps - warmup)
-    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    decay = train.decay_steps(steps)
+    progress = max(0, step - 1 - (steps - decay)) / decay
+    factors = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "wsd": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
     return train.learning_rate * factors[train.schedule]
 
 

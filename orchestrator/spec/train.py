@@ -10,6 +10,8 @@ from orchestrator.spec.section import Section, typed
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
+_USUAL_DECAY = 0.1
+
 
 class TrainSpec(Section):
     batch_size: PositiveInt = 16
@@ -28,8 +30,11 @@ class TrainSpec(Section):
     """The name of an optimizer, or a mapping with the keys below."""
     weight_decay: NonNegativeFloat = 0.0
     """Applied to matrices, not to biases, norms, scaling vectors or the decay rates of recurrent models."""
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls after the warm-up: `linear`, `cosine` or `constant`."""
+    schedule: Literal["linear", "cosine", "constant", "wsd"] = "linear"
+    """How the rate falls after the warm-up: `linear`, `cosine`, `constant`, or `wsd` (warmup-stable-decay), which
+    stays at the peak and falls linearly at the end."""
+    decay: PositiveFloat | None = None
+    """For `wsd`, how long the rate falls. Below 1, a share of all steps; otherwise a number of steps. Default: 0.1."""
     warmup: NonNegativeFloat = 0.03
     """Below 1, a share of all steps; otherwise a number of steps."""
     max_grad_norm: NonNegativeFloat = 1.0
@@ -43,8 +48,11 @@ class TrainSpec(Section):
     def _unambiguous(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both; remove one")
-        if self.warmup > 1 and self.warmup % 1:
-            raise ValueError("warmup is a share below 1 or a whole number of steps")
+        for key, length in {"warmup": self.warmup, "decay": self.decay or 0}.items():
+            if length > 1 and length % 1:
+                raise ValueError(f"{key} is a share below 1 or a whole number of steps")
+        if self.decay and self.schedule != "wsd":
+            raise ValueError(f"the {self.schedule} schedule has no decay; remove it, or set schedule to wsd")
         return self
 
     def steps_per_epoch(self, examples: int) -> int:
@@ -54,7 +62,18 @@ class TrainSpec(Section):
         return self.steps or _ceil((self.epochs or 1) * self.steps_per_epoch(examples))
 
     def warmup_steps(self, total_steps: int) -> int:
-        return _ceil(self.warmup * total_steps) if self.warmup < 1 else int(self.warmup)
+        return _steps_of(self.warmup, total_steps)
+
+    def decay_steps(self, total_steps: int) -> int:
+        """Counts the last steps, over which the rate falls. They begin after the warm-up at the earliest."""
+        after_warmup = total_steps - self.warmup_steps(total_steps)
+        if self.schedule != "wsd":
+            return after_warmup
+        return min(after_warmup, _steps_of(self.decay or _USUAL_DECAY, total_steps))
+
+
+def _steps_of(share_or_steps: float, total_steps: int) -> int:
+    return _ceil(share_or_steps * total_steps) if share_or_steps < 1 else int(share_or_steps)
 
 
 def _ceil(number: float) -> int:
