@@ -35,6 +35,8 @@ class OptimizerKind:
     """Why it would learn something else on ZeRO's flat shards. None if it updates each element on its own."""
     scales_with_weight: bool = False
     """Whether an update is proportional to the size of its weight, so that a weight of zeros would barely move."""
+    is_suggested_for_memory: bool = False
+    """Whether it has less state than the default, and takes the same learning rate."""
 
 
 DEFAULT_OPTIMIZER = "adamw"
@@ -45,6 +47,20 @@ OPTIMIZERS = {
         module="orchestrator.engine.optimizers.adamw",
         defaults={"betas": (0.9, 0.999), "eps": 1e-8},
         needs_whole_tensors=None,
+    ),
+    "adamw_8bit": OptimizerKind(
+        title="8-bit AdamW",
+        module="orchestrator.engine.optimizers.adamw_8bit",
+        defaults={"betas": (0.9, 0.999), "eps": 1e-8},
+        needs_whole_tensors="quantizes each tensor's state in blocks",
+        is_suggested_for_memory=True,
+    ),
+    "muon": OptimizerKind(
+        title="Muon",
+        module="orchestrator.engine.optimizers.muon",
+        defaults={"momentum": 0.95, "betas": (0.9, 0.999), "eps": 1e-8},
+        needs_whole_tensors="works on whole matrices",
+        is_suggested_for_memory=True,
     ),
     "adafactor": OptimizerKind(
         title="Adafactor",
@@ -62,11 +78,14 @@ def _list_the_types(schema: dict[str, Any]) -> None:
 
 class OptimizerSpec(Section):
     type: str = Field(default=DEFAULT_OPTIMIZER, json_schema_extra=_list_the_types)
-    """`adamw`, or `adafactor`, which scales each update by the size of its weight and runs only without ZeRO."""
+    """`adamw`; `adamw_8bit`, with a quarter of its state; `muon`, with half; or `adafactor`, which scales each update
+    by the size of its weight. All but the first run only without ZeRO."""
     betas: Annotated[tuple[Beta, Beta], Field(strict=False)] | None = None
     """AdamW: decay rates of the gradient's mean and of its square. Default: `[0.9, 0.999]`."""
     eps: PositiveFloat | None = None
     """AdamW: added to the denominator of each update. Default: 1e-8."""
+    momentum: Beta | None = None
+    """Muon: decay rate of the gradient's mean. Default: 0.95. Its `betas` and `eps` are for what it leaves to AdamW."""
 
     @property
     def kind(self) -> OptimizerKind:

@@ -1,8 +1,8 @@
 """How a job is run. Nothing here changes what is learned."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from orchestrator.spec.section import Section
 
@@ -33,6 +33,12 @@ class FixedSettings(Section):
     """At most this many tokens in one forward pass, padding counted."""
     recompute: Share | None = None
     """Share of layers with activation checkpointing, from 0 to 1."""
+    mlp_chunk_tokens: NonNegativeInt | None = None
+    """MLPs, experts and norms run on this many tokens at a time. 0: on all at once."""
+    offload_activations: Offload | None = None
+    """Where the inputs of checkpointed layers wait for the backward pass: `none` (on the device), `cpu` or `nvme`."""
+    sequence_parallel: PositiveInt | None = None
+    """How many workers share each sequence. It must divide the workers and the attention heads."""
     packing: bool | None = None
     """Whether the examples of a micro-batch lie end to end, without padding. They never see one another."""
     kernels: Kernels | None = None
@@ -40,6 +46,20 @@ class FixedSettings(Section):
     those of `mamba-ssm`."""
     compile: bool | None = None
     """Whether each layer goes through `torch.compile`. Not at stage 3."""
+
+
+class LongContext(NamedTuple):
+    """The steps that a plan takes for long sequences. The defaults take none."""
+
+    mlp_chunk_tokens: int = 0
+    offload_activations: Offload = "none"
+    sequence_parallel: int = 1
+
+    def goes_beyond(self, other: "LongContext") -> bool:
+        """Tells whether it takes a step that the other does without."""
+        chunks = bool(self.mlp_chunk_tokens) and not other.mlp_chunk_tokens
+        offloads = self.offload_activations not in ("none", other.offload_activations)
+        return chunks or offloads or self.sequence_parallel > other.sequence_parallel
 
 
 def _is_stage_3(plan: dict[str, Any]) -> bool:
@@ -60,6 +80,9 @@ class Plan(Section):
     micro_batch: PositiveInt
     micro_batch_tokens: PositiveInt
     recompute: Share = 0.0
+    mlp_chunk_tokens: NonNegativeInt = 0
+    offload_activations: Offload = "none"
+    sequence_parallel: PositiveInt = 1
     packing: bool = False
     kernels: Kernels = "auto"
     compile: bool = False
@@ -77,8 +100,22 @@ class Plan(Section):
         return self.prefetch, self.overlap, self.keep_gathered
 
     @property
+    def long_context(self) -> LongContext:
+        return LongContext(self.mlp_chunk_tokens, self.offload_activations, self.sequence_parallel)
+
+    @property
+    def data_parallel(self) -> int:
+        """Among how many groups of workers the examples of a step are split."""
+        return self.workers // self.sequence_parallel
+
+    @property
+    def offloads(self) -> bool:
+        return {self.offload_optimizer, self.offload_parameters, self.offload_activations} != {"none"}
+
+    @property
     def sharding(self) -> tuple[Any, ...]:
-        return *self.placement, *self.gathering
+        """How the model's state and a sequence's activations are divided and where they are kept."""
+        return *self.placement, *self.gathering, *self.long_context
 
     @property
     def setup(self) -> tuple[Any, ...]:
@@ -88,7 +125,7 @@ class Plan(Section):
     @property
     def trades_speed_for_memory(self) -> bool:
         """False for a plan that keeps all weights gathered and recomputes nothing, sharded or not."""
-        return bool(self.recompute or (self.zero and self.keep_gathered < 1))
+        return bool(self.recompute or self.mlp_chunk_tokens or (self.zero and self.keep_gathered < 1))
 
     def describe(self) -> str:
         """Describes the plan. Its limits and accumulation are bounds, so their product need not be the batch size."""
@@ -109,6 +146,9 @@ class Plan(Section):
             "overlapped": self.overlap,
             f"{self.keep_gathered:.0%} of weights kept gathered": self.keep_gathered,
             f"{self.recompute:.0%} of layers recomputed": self.recompute,
+            f"MLPs in chunks of {self.mlp_chunk_tokens:,} tokens": self.mlp_chunk_tokens,
+            f"activations on {self.offload_activations}": self.offload_activations != "none",
+            f"sequences shared by {self.sequence_parallel} workers": self.sequence_parallel > 1,
             "packed": self.packing,
             "compiled": self.compile,
         }

@@ -7,6 +7,7 @@ from orchestrator.spec.optimizers import DEFAULT_OPTIMIZER
 from orchestrator.spec.plan import FixedSettings, Plan
 
 GATHERING_KEYS = ("prefetch", "overlap", "keep_gathered")
+_AWAY = ("cpu", "nvme")
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,24 @@ class Facts:
     """The kind of rotary scaling that goes by the longest row of a micro-batch, and the length where it begins."""
     has_separate_experts: bool = False
     """Whether each of its experts is a module that runs only if a token chose it."""
+    can_be_chunked: bool = True
+    """Whether it has MLPs that work token by token."""
+    splittable_heads: int | None = 0
+    """Its attention heads, or None if anything but attention looks across tokens. Every number divides 0."""
+    workers: int = 0
 
 
 def why_invalid(job: Job, plan: Plan | FixedSettings, facts: Facts = Facts()) -> str | None:
     """The reason and the remedy, or None. Pins are invalid when no choice of the other keys would mend them."""
     offloads = {"offload_optimizer": plan.offload_optimizer, "offload_parameters": plan.offload_parameters}
     gathering = [key for key in GATHERING_KEYS if getattr(plan, key)]
-    needs_zero = plan.zero or gathering or set(offloads.values()) - {"none", None}
+    needs_zero = plan.zero or gathering or plan.offload_optimizer == "nvme" or plan.offload_parameters in _AWAY
     optimizer = job.train.optimizer.kind
     if optimizer.needs_whole_tensors and needs_zero:
         return (
             f"{optimizer.title} {optimizer.needs_whole_tensors}, and would become another optimizer on ZeRO's flat "
-            f"shards. Set plan.zero to 0 without offload, or train.optimizer to {DEFAULT_OPTIMIZER}."
+            f"shards. Set plan.zero to 0, with at most the optimizer offloaded to cpu, "
+            f"or train.optimizer to {DEFAULT_OPTIMIZER}."
         )
     for key, where in offloads.items():
         if where == "nvme" and not job.resources.nvme_path:
@@ -50,12 +57,10 @@ def why_invalid(job: Job, plan: Plan | FixedSettings, facts: Facts = Facts()) ->
             "plan.keep_gathered: weights on NVMe pass through a few buffers, and cannot stay gathered. "
             "Set it to 0, or plan.offload_parameters to cpu."
         )
-    if plan.offload_optimizer == "cpu" and plan.zero == 0:
-        return "plan.offload_optimizer: cpu needs ZeRO. Set plan.zero to 1, 2 or 3."
     if plan.offload_optimizer == "cpu" and plan.zero == 2 and job.train.precision in ("bf16", "fp16"):
         return (
             f"plan.zero: 2 with optimizer offload adds gradients up in {job.train.precision}, which would change "
-            "what is learned. Set plan.zero to 1 or 3."
+            "what is learned. Set plan.zero to 0, 1 or 3."
         )
     if plan.micro_batch_tokens and plan.micro_batch_tokens < facts.longest_example:
         return (
@@ -92,4 +97,43 @@ def why_invalid(job: Job, plan: Plan | FixedSettings, facts: Facts = Facts()) ->
             f"plan.zero: {plan.zero} needs all workers to run the same modules, and each runs only those of this "
             "model's experts that its tokens chose. Set plan.zero to 0 or 1."
         )
+    return _why_no_long_context(job, plan, facts) or _why_no_sequence_parallel(job, plan, facts)
+
+
+def _why_no_long_context(job: Job, plan: Plan | FixedSettings, facts: Facts) -> str | None:
+    offloads = plan.offload_activations in _AWAY
+    if plan.compile and (plan.mlp_chunk_tokens or offloads or (plan.sequence_parallel or 1) > 1):
+        return (
+            "plan.compile: compiled layers take none of plan.mlp_chunk_tokens, plan.offload_activations and "
+            "plan.sequence_parallel. Remove one of the two keys."
+        )
+    if plan.mlp_chunk_tokens and not facts.can_be_chunked:
+        return "plan.mlp_chunk_tokens: this model has no MLPs that are known to work token by token. Remove the key."
+    if offloads and (plan.recompute == 0 or not facts.marks_layers):
+        obstacle = "plan.recompute is 0" if facts.marks_layers else "this model marks no layers"
+        return f"plan.offload_activations moves the inputs of recomputed layers, and {obstacle}. Remove the key."
+    if plan.offload_activations == "nvme" and not job.resources.nvme_path:
+        return "plan.offload_activations: nvme needs a folder on a fast local disk. Set resources.nvme_path."
     return None
+
+
+def _why_no_sequence_parallel(job: Job, plan: Plan | FixedSettings, facts: Facts) -> str | None:
+    degree = plan.sequence_parallel or 1
+    if degree == 1:
+        return None
+    if not job.task_kind.supports_packing:
+        obstacle = f"workers share packed rows, and the {job.task.type} task gets padded ones"
+    elif plan.packing is False:
+        obstacle = "workers share packed rows, and plan.packing is false"
+    elif facts.why_not_packable:
+        obstacle = f"workers share packed rows, and {facts.why_not_packable}"
+    elif facts.splittable_heads is None:
+        obstacle = "this model passes something from token to token outside attention, such as a recurrent state"
+    elif facts.rescaling:
+        obstacle = f"this model's {facts.rescaling[0]} scaling of positions would differ from worker to worker"
+    else:
+        for count, what in ((facts.workers, "workers"), (facts.splittable_heads, "attention heads")):
+            if count % degree:
+                return f"plan.sequence_parallel: {degree} does not divide the {count} {what}. Set a number that does."
+        return None
+    return f"plan.sequence_parallel: {obstacle}. Remove the key."
