@@ -7,8 +7,9 @@ Queries are [batch, heads, tokens, width], keys and values [batch, KV heads, tok
 [batch, tokens, heads, width].
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +27,7 @@ from orchestrator.models.packed import Packed
 
 _IMPLEMENTATION = "sdpa_by_example"
 _QUERIES_IN_A_BLOCK = 512
+_MOST_TOKENS_IN_A_SQUARE = 2048  # beyond this, no mask or scores of tokens × tokens are formed
 _ALIGNED_WIDTH = 8  # fused attention kernels take heads whose width is a multiple of this
 _KNOWN_TENSORS = ("position_ids", "s_aux", "query_scales")
 
@@ -52,7 +54,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Packed, AttentionOptions], Tensor]
 def use_own_attention(model: PreTrainedModel) -> None:
     """The model goes on to take padded batches and a KV cache as well."""
     AttentionInterface.register(_IMPLEMENTATION, _attention)
-    AttentionMaskInterface.register(_IMPLEMENTATION, sdpa_mask)
+    AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
     model.config._attn_implementation = _IMPLEMENTATION
 
 
@@ -86,12 +88,31 @@ def packed_inputs(model: PreTrainedModel, input_ids: Tensor, lengths: Tensor, at
     }
 
 
+def part_of_row(inputs: dict[str, Any], cut: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """Turns `packed_inputs` into those of a worker that holds only some of the tokens. Its attention gets all."""
+    positions = cut(inputs["position_ids"])
+    packed = replace(inputs["packed"], positions=positions)
+    return inputs | {"input_ids": cut(inputs["input_ids"]), "position_ids": positions, "packed": packed}
+
+
 def _no_mask(input_ids: Tensor) -> Tensor:
     """Stands for no mask. Given None, transformers would wait for the device to look for packed examples.
 
     It passes a mask of four dimensions on as it is, and torch's attention refuses one of this type.
     """
     return input_ids.new_zeros(1, 1, 1, 1, dtype=torch.int32)
+
+
+def _mask(**arguments: Any) -> Tensor | None:
+    """Gives transformers' mask for padded rows. Long ones without a KV cache get [batch, 1, 1, tokens] in bytes."""
+    tokens = arguments["kv_length"]
+    is_whole_row = arguments.get("q_length") == tokens and not arguments.get("kv_offset")
+    if not is_whole_row or tokens <= _MOST_TOKENS_IN_A_SQUARE:
+        return sdpa_mask(**arguments)
+    is_token = arguments.get("attention_mask")
+    if is_token is None:
+        is_token = torch.ones(arguments["batch_size"], tokens, device=arguments.get("device"))
+    return is_token.to(torch.uint8)[:, None, None]
 
 
 @torch.compiler.disable  # or else each set of lengths would be compiled anew
@@ -112,6 +133,8 @@ def _attention(
         outputs = arguments["attend"](query, key, value, packed, options)
     elif has_no_mask:
         outputs = attend_causally(query, key, value, options)
+    elif attention_mask is not None and attention_mask.dtype == torch.uint8:
+        outputs = _attend_without_padding(query, key, value, attention_mask[:, 0, 0], options)
     else:  # transformers has put padding, window and chunks into the mask
         outputs = _attend_under_mask(query, key, value, attention_mask, options)
     if outputs.shape[-1] > value_width:
@@ -145,6 +168,18 @@ def attend_one_by_one(query: Tensor, key: Tensor, value: Tensor, packed: Packed,
     return _attend_apart(query, key, value, packed.lengths, options)
 
 
+def _attend_without_padding(
+    query: Tensor, key: Tensor, value: Tensor, is_token: Tensor, options: AttentionOptions
+) -> Tensor:
+    """`is_token` is [batch, tokens]. Each row's padding is on its left or its right."""
+    paddings = torch.stack([is_token.argmax(dim=1), is_token.flip(1).argmax(dim=1)], dim=1).tolist()
+    outputs = []
+    for (left, right), *row in zip(paddings, query, key, value, strict=True):
+        queries, keys, values = (heads[None, :, left : heads.shape[1] - right] for heads in row)
+        outputs.append(functional.pad(attend_causally(queries, keys, values, options), (0, 0, 0, 0, left, right)))
+    return torch.cat(outputs)
+
+
 def _attend_apart(query: Tensor, key: Tensor, value: Tensor, sizes: Any, options: AttentionOptions) -> Tensor:
     """Cuts the tokens into parts, by a list of sizes or by one size, and attends within each part."""
     # Split with the tokens first, so that the gradients are joined in the layout of the projections.
@@ -162,15 +197,18 @@ def attend_causally(query: Tensor, key: Tensor, value: Tensor, options: Attentio
     if options.chunk and tokens > options.chunk:
         return _attend_apart(query, key, value, options.chunk, options)
     window = min(options.window or tokens, tokens)
-    if window == tokens and not options.softcap:
+    # With dropout, torch's attention on the CPU writes all scores out.
+    is_quadratic = options.softcap or (options.dropout and query.is_cpu and tokens > _MOST_TOKENS_IN_A_SQUARE)
+    if window == tokens and not is_quadratic:
         return _attend_under_mask(query, key, value, None, options)
     # A block's mask and scores are computed again in the backward pass, so that only one block's are ever in memory.
+    # Keys are split too, as the gradient of each slice of them would have the size of all.
+    queries, keys, values = (heads.split(_QUERIES_IN_A_BLOCK, dim=2) for heads in (query, key, value))
+    earlier_blocks = math.ceil((window - 1) / _QUERIES_IN_A_BLOCK)
     outputs = []
-    end = 0
-    for queries in query.split(_QUERIES_IN_A_BLOCK, dim=2):
-        seen = slice(max(0, end - window + 1), end + queries.shape[2])
-        end = seen.stop
-        block = (queries, key[:, :, seen], value[:, :, seen], window, options)
+    for number in range(len(queries)):
+        seen = slice(max(0, number - earlier_blocks), number + 1)
+        block = (queries[number], keys[seen], values[seen], window, options)
         outputs.append(checkpoint(_attend_block, *block, use_reentrant=False, preserve_rng_state=options.dropout > 0))
     return _joined(outputs)
 
@@ -179,8 +217,12 @@ def _joined(outputs: list[Tensor]) -> Tensor:
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
 
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, window: int, options: AttentionOptions) -> Tensor:
-    """The queries are those of the last keys."""
+def _attend_block(
+    query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], window: int, options: AttentionOptions
+) -> Tensor:
+    """The queries are those of the last block of keys."""
+    seen = window - 1 + query.shape[2]
+    key, value = (torch.cat(tuple(blocks), dim=2)[:, :, -seen:] for blocks in (keys, values))
     earlier_keys = key.shape[2] - query.shape[2]
     mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool)
     mask = mask.tril(earlier_keys).triu(earlier_keys - window + 1)

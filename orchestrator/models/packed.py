@@ -15,7 +15,8 @@ class Packed:
     continues: Tensor
     """[1, tokens], on the device: false at each example's first token."""
     positions: Tensor
-    """[1, tokens], on the device: each token's position in its own example."""
+    """[1, tokens], on the device: each token's position in its own example. Under sequence parallelism, only of this
+    worker's tokens."""
 
     @classmethod
     def of(cls, lengths: Tensor, device: torch.device) -> "Packed":
