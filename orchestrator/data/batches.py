@@ -34,12 +34,16 @@ def _epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
 
 
 def split_batch(indices: Sequence[int], sizes: Sizes, plan: Plan) -> list[list[MicroBatch]]:
-    """Returns the micro-batches of each rank. All ranks get equally many, of similar size at the same moment."""
+    """Returns the micro-batches of each rank. All ranks get equally many, of similar size at the same moment.
+
+    Neighbouring ranks that share their sequences get the same ones.
+    """
     longest_first = sorted(indices, key=lambda index: -padded_tokens([index], sizes))
-    by_rank = [_micro_batches_of(share, sizes, plan) for share in _balanced(longest_first, sizes, plan.workers)]
+    shares = _balanced(longest_first, sizes, plan.data_parallel)
+    by_group = [_micro_batches_of(share, sizes, plan) for share in shares]
     filler = MicroBatch(longest_first[-1:], filler=True)
-    most = max(map(len, by_rank))
-    return [batches + [filler] * (most - len(batches)) for batches in by_rank]
+    most = max(map(len, by_group))
+    return [batches + [filler] * (most - len(batches)) for batches in by_group for _ in range(plan.sequence_parallel)]
 
 
 def _balanced(longest_first: list[int], sizes: Sizes, workers: int) -> list[list[int]]:
@@ -94,7 +98,7 @@ def most_micro_batches(batch_size: int, sizes: Sizes, plan: Plan) -> int:
     """Returns a bound on the micro-batches that one rank runs in a step: its gradient accumulation."""
     widest = int(sizes.length.max() + sizes.target_length.max())
     rows = max(1, min(plan.micro_batch, plan.micro_batch_tokens // widest))
-    return math.ceil(math.ceil(min(batch_size, len(sizes)) / plan.workers) / rows)
+    return math.ceil(math.ceil(min(batch_size, len(sizes)) / plan.data_parallel) / rows)
 
 
 def worst_micro_batch(batch_size: int, sizes: Sizes, plan: Plan) -> list[int]:
@@ -107,7 +111,7 @@ def hard_micro_batches(batch_size: int, sizes: Sizes, plan: Plan) -> list[list[i
 
     They are those with the most padded tokens, which comes first, with the longest rows and with the most rows.
     """
-    most_rows = min(plan.micro_batch, math.ceil(min(batch_size, len(sizes)) / plan.workers))
+    most_rows = min(plan.micro_batch, math.ceil(min(batch_size, len(sizes)) / plan.data_parallel))
     if plan.packing:
         return hard_packs(sizes, most_rows, plan.micro_batch_tokens)
     ascending = np.sort(sizes.length + sizes.target_length)

@@ -10,8 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from orchestrator.models.attention import attend_one_by_one, packed_inputs, unpacked_inputs
+from orchestrator.models.attention import attend_one_by_one, packed_inputs, part_of_row, unpacked_inputs
 from orchestrator.models.heads import is_classifier
+from orchestrator.models.long_context.chunking import chunkable_modules
+from orchestrator.models.long_context.offload import ActivationOffload, Store
+from orchestrator.models.long_context.sequence import SequenceGroup
 from orchestrator.models.scorer import TokenScorer
 
 Result = TypeVar("Result")
@@ -26,6 +29,10 @@ class Network(nn.Module):
         self.classifies = is_classifier(model)
         self.is_compiled = False
         """It takes effect at the next call of `recompute`."""
+        self.activation_store: Store | None = None
+        """Likewise. The inputs of recomputed layers wait there."""
+        self.sequence_group = SequenceGroup()
+        """The workers that share each packed row."""
         if not self.classifies:
             self.scorer = TokenScorer(model)
             head = model.get_output_embeddings()
@@ -54,7 +61,18 @@ class Network(nn.Module):
 
     def packed_hidden_states(self, input_ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         """Does the same for one row, [1, tokens], that holds examples of these lengths."""
-        return self.hidden_states(**packed_inputs(self.model, input_ids, lengths, self.attend))
+        own = self.own_hidden_states(input_ids, lengths)
+        if self.sequence_group.size == 1:
+            return own
+        return self.sequence_group.joined(own)[:, : input_ids.shape[1]]
+
+    def own_hidden_states(self, input_ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        """Gives those of this worker's part of a packed row, which is all of it without sequence parallelism."""
+        group = self.sequence_group
+        if group.size == 1:
+            return self.hidden_states(**packed_inputs(self.model, input_ids, lengths, self.attend))
+        inputs = packed_inputs(self.model, input_ids, group.padded(lengths), partial(group.attend, self.attend))
+        return self.hidden_states(**part_of_row(inputs, group.own_part))
 
     def attend(self, *operands: Any) -> torch.Tensor:
         """Attends within each packed example. A kernel may take its place."""
@@ -84,6 +102,9 @@ class Network(nn.Module):
         marked = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         return marked or [module for module in self.model.modules() if type(module).__name__ in blocks]
 
+    def chunkable_modules(self) -> list[nn.Module]:
+        return chunkable_modules(self.model, self.layers())
+
     def recompute(self, share: float) -> None:
         """Sets gradient checkpointing on this share of the layers. The last ones give their memory back soonest."""
         layers = self.layers()
@@ -91,9 +112,12 @@ class Network(nn.Module):
             vars(layer).pop("forward", None)
             if self.is_compiled:
                 layer.forward = torch.compile(layer.forward, dynamic=True)
+        # The reentrant kind would leave adapters without gradients when the embeddings are frozen.
+        checkpointed: Callable[..., Any] = partial(checkpoint, use_reentrant=False)
+        if self.activation_store:
+            checkpointed = ActivationOffload(self.activation_store).checkpoint
         for layer in layers[: recomputed_layers(share, len(layers))]:
-            # The reentrant kind would leave adapters without gradients when the embeddings are frozen.
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(checkpointed, layer.forward)
 
     def without_head(self, probe: torch.Tensor, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """Runs the model with a stand-in for its head that answers `probe`. Gives the head's input and the logits."""

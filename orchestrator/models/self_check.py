@@ -7,7 +7,7 @@ layers, gives its copy the outputs that each example gets alone under transforme
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -20,6 +20,7 @@ from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import decoder_head, is_classifier
 from orchestrator.models.network import Network
 from orchestrator.models.small_copy import SPAN, run_once, small_copy
+from orchestrator.models.token_wise import chunks_exactly, splits_exactly
 from orchestrator.models.verifying import verify
 from orchestrator.spec.errors import JobError, first_words
 
@@ -32,6 +33,8 @@ class _Findings:
     refusal: str | None = None
     why_not_packable: str | None = None
     uncalled_layers: frozenset[str] = frozenset()
+    can_be_chunked: bool = False
+    can_be_split: bool = False
 
 
 _findings_by_model: dict[tuple[type, str], _Findings] = {}
@@ -47,6 +50,15 @@ def why_not_packable(model: PreTrainedModel) -> str | None:
     if not _is_decoder(model):
         return _cannot_keep_apart(model)
     return _findings(model).why_not_packable
+
+
+def can_be_chunked(model: PreTrainedModel) -> bool:
+    return _findings(model).can_be_chunked
+
+
+def splittable_heads(model: PreTrainedModel) -> int | None:
+    """Gives the number of attention heads, if workers can share a sequence by sharing those out."""
+    return model.config.get_text_config().num_attention_heads if _findings(model).can_be_split else None
 
 
 def prepare_for_packing(model: PreTrainedModel) -> None:
@@ -99,10 +111,10 @@ def _check(model: PreTrainedModel) -> _Findings:
             f"({first_words(error)}). Use another model."
         )
         return _Findings(refusal, _cannot_keep_apart(model))
-    uncalled = _find_uncalled_layers(small)
+    findings = _Findings(uncalled_layers=_find_uncalled_layers(small), can_be_chunked=chunks_exactly(network))
     if _is_decoder(small) and _packs_exactly(network):
-        return _Findings(uncalled_layers=uncalled)
-    return _Findings(why_not_packable=_cannot_keep_apart(model), uncalled_layers=uncalled)
+        return replace(findings, can_be_split=splits_exactly(network, _LENGTHS))
+    return replace(findings, why_not_packable=_cannot_keep_apart(model))
 
 
 def _find_uncalled_layers(small: PreTrainedModel) -> frozenset[str]:

@@ -65,8 +65,8 @@ def _build(model: PreTrainedModel, shorten: bool) -> PreTrainedModel:
     return small
 
 
-def run_once(small: PreTrainedModel) -> None:
-    """Calls the copy on a short text, in transformers' plainest way."""
+def run_once(small: PreTrainedModel) -> torch.Tensor:
+    """Calls the copy on a short text, in transformers' plainest way, and gives its logits."""
     text_config = small.config.get_text_config()
     last_token = 5
     if is_classifier(small):  # some look for the end token
@@ -76,7 +76,7 @@ def run_once(small: PreTrainedModel) -> None:
         inputs["decoder_input_ids"] = inputs["input_ids"]
     if getattr(text_config, "use_cache", None):
         inputs["use_cache"] = False
-    small(**inputs)
+    return small(**inputs)[0]
 
 
 def _kinds_of_modules(model: PreTrainedModel) -> set[type]:

@@ -38,6 +38,8 @@ def training_loss_sum(task: Objective, network: Network, batch: Batch) -> torch.
         return task.loss_sum(network, batch)
     batch = dict(batch)
     weights = batch.pop(_EXAMPLE_WEIGHTS)
-    with balancing.counting(batch.pop(_EXAMPLE_OF_TOKEN), len(weights)) as counts:
+    group = network.sequence_group
+    example_of_token = group.own_part(batch.pop(_EXAMPLE_OF_TOKEN), filling=len(weights))
+    with balancing.counting(example_of_token, len(weights)) as counts:
         loss_sum = task.loss_sum(network, batch)
-    return loss_sum + counts.losses() @ weights
+    return loss_sum + counts.losses(group.summed) @ weights

@@ -23,13 +23,14 @@ class NextToken(Objective):
 
     def token_scores(self, network: Network, batch: Batch) -> torch.Tensor:
         """Returns the log-probability of each target, as [trained tokens]."""
-        return network.scorer(self._at_positions(network, batch), batch["targets"])
+        return self._scores(network, batch, summed=False)
 
     def loss_sum(self, network: Network, batch: Batch) -> torch.Tensor:
-        return -network.scorer(self._at_positions(network, batch), batch["targets"], summed=True)
+        return -self._scores(network, batch, summed=True)
 
-    def _at_positions(self, network: Network, batch: Batch) -> torch.Tensor:
-        return self.hidden_states(network, batch).flatten(0, 1).index_select(0, batch["positions"])
+    def _scores(self, network: Network, batch: Batch, summed: bool) -> torch.Tensor:
+        hidden = self.hidden_states(network, batch).flatten(0, 1).index_select(0, batch["positions"])
+        return network.scorer(hidden, batch["targets"], summed=summed)
 
 
 def next_token(config: PreTrainedConfig, packing: bool = False) -> NextToken:
@@ -66,6 +67,19 @@ class PackedDecoder(DecoderOnly):
 
     def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor:
         return network.packed_hidden_states(batch["input_ids"], batch[LENGTHS])
+
+    def _scores(self, network: Network, batch: Batch, summed: bool) -> torch.Tensor:
+        """Workers that share a row each score the targets that their own part of it predicts."""
+        group = network.sequence_group
+        if group.size == 1:
+            return super()._scores(network, batch, summed)
+        hidden = network.own_hidden_states(batch["input_ids"], batch[LENGTHS])[0]
+        own, places = group.own_positions(batch["positions"], len(hidden))
+        hidden = hidden.index_select(0, places)
+        scores = network.scorer(hidden, batch["targets"][own], summed=summed)
+        if not summed:
+            scores = scores.new_zeros(len(batch["targets"])).index_copy(0, own, scores)
+        return group.summed(scores)
 
 
 class EncoderDecoder(NextToken):

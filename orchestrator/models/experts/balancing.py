@@ -5,7 +5,7 @@ the two are the same: experts × Σ (share of the tokens that chose an expert ×
 means are over the example's tokens in all layers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -76,9 +76,9 @@ class RouterCounts:
         self._choices = self._choices + zeros.index_add(0, self._example_of_token, is_chosen)
         self._probabilities = self._probabilities + zeros.index_add(0, self._example_of_token, probabilities)
 
-    def losses(self) -> Tensor:
-        """Returns each example's loss, times the coefficient."""
-        choices, probabilities = self._choices[:-1], self._probabilities[:-1]
+    def losses(self, summed: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns each example's loss, times the coefficient. `summed` adds up over workers that share the examples."""
+        choices, probabilities = summed(self._choices[:-1]), summed(self._probabilities[:-1])
         routed_tokens = choices.sum(dim=1) / self._top_k
         experts = choices.shape[1]
         return self._coefficient * experts * (choices * probabilities).sum(dim=1) / routed_tokens.square()

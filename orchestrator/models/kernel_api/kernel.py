@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from orchestrator.models.kernel_api.features import Feature
 from orchestrator.models.kernel_api.self_check import TOLERANCE, Comparison, Probe
 from orchestrator.spec.errors import first_words
-from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan import LongContext, Plan
 
 
 class Setting(NamedTuple):
@@ -16,10 +16,11 @@ class Setting(NamedTuple):
     stage_3: bool = False
     packing: bool = False
     compiled: bool = False
+    long_context: LongContext = LongContext()
 
     @classmethod
     def of(cls, plan: Plan) -> "Setting":
-        return cls(plan.zero == 3, plan.packing, plan.compile)
+        return cls(plan.zero == 3, plan.packing, plan.compile, plan.long_context)
 
 
 def _anywhere(_setting: Setting) -> bool:

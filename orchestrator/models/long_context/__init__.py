@@ -1,0 +1,1 @@
+"""What lets long sequences fit: chunked MLPs, activation offload and sequence parallelism."""
