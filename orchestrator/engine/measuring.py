@@ -13,9 +13,8 @@ from orchestrator.engine.compiling import compile_layers
 from orchestrator.engine.dry_run import dry_step
 from orchestrator.engine.evaluation import evaluating
 from orchestrator.engine.memory import MemoryMeter, configure_malloc, memory_cap
-from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.step import TrainStep
-from orchestrator.engine.worker import load_backend, load_idle_process
+from orchestrator.engine.worker import load_backend, load_idle_process, ranks_for
 from orchestrator.models.loading import ModelLoader
 from orchestrator.spec.events import Listener, Measured, Progress, ignore
 from orchestrator.spec.plan import Plan
@@ -31,7 +30,7 @@ def measure_plans(assignment: Assignment, device: torch.device, emit: Listener, 
     job = assignment.job
     trial = assignment.trial
     assert trial
-    ranks = Ranks.of_process_group(device)
+    ranks = ranks_for(assignment, device)
     emit_once = emit if ranks.rank == 0 else ignore
     loader = ModelLoader(job, ignore)
     examples = Examples(assignment.data.train.shards)

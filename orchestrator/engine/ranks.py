@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 from torch import distributed
+
+from orchestrator.models.long_context.sequence import SequenceGroup
 
 Value = TypeVar("Value")
 
@@ -27,12 +29,23 @@ class Ranks:
     device: torch.device
     rank: int = 0
     size: int = 1
+    sequence_group: SequenceGroup = field(default_factory=SequenceGroup)
 
     @classmethod
     def of_process_group(cls, device: torch.device) -> "Ranks":
         if not distributed.is_initialized():
             return cls(device)
         return cls(device, distributed.get_rank(), distributed.get_world_size())
+
+    def sharing_sequences(self, size: int, timeout: float) -> "Ranks":
+        """Joins neighbouring ranks, which are on one node if it has so many.
+
+        All ranks call it, and before a memory cap is set, against which the stacks of the group's threads would count.
+        """
+        if size == 1:
+            return self
+        process_group, _ = distributed.new_subgroups(size, timeout=timedelta(seconds=timeout))
+        return replace(self, sequence_group=SequenceGroup(size, self.rank % size, process_group))
 
     def gather_numbers(self, numbers: Sequence[float]) -> torch.Tensor:
         """Gives every rank's numbers as a CPU tensor of shape [ranks, numbers]."""

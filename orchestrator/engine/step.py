@@ -65,15 +65,19 @@ class TrainStep:
     def results(
         self, compute: Callable[[Network, Batch], Result], indices: Sequence[int], examples: Examples
     ) -> Iterator[tuple[list[int], Result]]:
-        """Yields the indices and the result of each of this rank's micro-batches. Fillers are run and left out."""
+        """Yields the indices and the result of each of this rank's micro-batches. Fillers are run and left out.
+
+        Of ranks that share their sequences, only the first yields anything.
+        """
         for micro_batch in self.micro_batches(indices, examples):
             result = self.run(compute, self.task.collate([examples[index] for index in micro_batch.indices]))
-            if not micro_batch.filler:
+            if not micro_batch.filler and self.ranks.sequence_group.rank == 0:
                 yield micro_batch.indices, result
 
     def prepare(self, indices: Sequence[int], examples: Examples) -> list[PreparedBatch]:
         """Collates this rank's micro-batches of a global batch."""
-        global_weight = self.task.weight(examples.sizes, indices)
+        # Ranks that share a sequence each compute its whole loss.
+        global_weight = self.task.weight(examples.sizes, indices) * self.plan.sequence_parallel
         prepared = []
         for micro_batch in self.micro_batches(indices, examples):
             batch = self.training_batch(micro_batch.indices, examples)

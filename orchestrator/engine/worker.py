@@ -9,6 +9,7 @@ import torch
 from orchestrator.data.examples import Examples
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.backends.base import Backend
+from orchestrator.engine.backends.offloaded import OffloadedBackend
 from orchestrator.engine.backends.plain import PlainBackend
 from orchestrator.engine.checkpointing import ShareWriter
 from orchestrator.engine.evaluation import Evaluator, evaluating
@@ -19,11 +20,14 @@ from orchestrator.engine.optimizers.base import OffloadKernel, update_rule_of
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.step import TrainStep
 from orchestrator.models.loading import ModelLoader
+from orchestrator.models.long_context.chunking import set_chunking
+from orchestrator.models.long_context.offload import DiskStore, RamStore, Store
 from orchestrator.models.saving import save_model
 from orchestrator.models.verifying import verify
 from orchestrator.spec.events import Listener, ModelSaved, Notice, Phase, ignore
 from orchestrator.spec.job import Job
 from orchestrator.spec.plan import Plan
+from orchestrator.spec.units import parse_seconds
 from orchestrator.storage.retry import explaining_storage
 from orchestrator.storage.run_folder import RunFolder
 from orchestrator.tasks.companions import save_companions, stop_tokens
@@ -45,7 +49,7 @@ def train_worker(
     """
     job = assignment.job
     plan = assignment.plan
-    ranks = Ranks.of_process_group(device)
+    ranks = ranks_for(assignment, device)
     emit_once = emit if ranks.rank == 0 else ignore
     folder = RunFolder(job.output.path)
 
@@ -85,6 +89,11 @@ def train_worker(
         emit_once(ModelSaved(peak_memory_bytes=ranks.largest(meter.peak_bytes())))
 
 
+def ranks_for(assignment: Assignment, device: torch.device) -> Ranks:
+    timeout = parse_seconds(assignment.job.resources.collective_timeout)
+    return Ranks.of_process_group(device).sharing_sequences(assignment.plan.sequence_parallel, timeout)
+
+
 def load_idle_process(assignment: Assignment) -> None:
     """Loads the libraries that count as part of the idle process, before memory is measured or capped."""
     if assignment.plan.zero:
@@ -101,6 +110,8 @@ def load_backend(loader: ModelLoader, job: Job, plan: Plan, ranks: Ranks, emit: 
         from orchestrator.engine.backends.zero import ZeroBackend  # importing DeepSpeed takes seconds
 
         backend = ZeroBackend(loader, job, plan, ranks, offload_kernel.build if offload_kernel else None)
+    elif plan.offload_optimizer == "cpu":
+        backend = OffloadedBackend(loader.load(ranks.device), job.train, ranks)
     else:
         backend = PlainBackend(loader.load(ranks.device), job.train, ranks)
     kernels = choice.equip(backend.network)
@@ -108,14 +119,28 @@ def load_backend(loader: ModelLoader, job: Job, plan: Plan, ranks: Ranks, emit: 
         kernels.append(offload_kernel.name)
     if kernels:
         emit(Notice(message=f"Kernels: {', '.join(kernels)}."))
-    backend.network.recompute(plan.recompute)
+    network = backend.network
+    network.sequence_group = ranks.sequence_group
+    network.activation_store = _activation_store(job, plan, ranks.device)
+    set_chunking(network.chunkable_modules(), plan.mlp_chunk_tokens)
+    network.recompute(plan.recompute)
     return backend
+
+
+def _activation_store(job: Job, plan: Plan, device: torch.device) -> Store | None:
+    if plan.offload_activations == "cpu":
+        return RamStore(device)
+    if plan.offload_activations == "nvme":
+        assert job.resources.nvme_path
+        return DiskStore(job.resources.nvme_path)
+    return None
 
 
 def _offload_kernel(job: Job, choice: KernelChoice) -> OffloadKernel | None:
     """Gives the optimizer's kernel for offloaded state, if the plan has a use for it and it works on every rank."""
     find_kernel = update_rule_of(job.train.optimizer).offload_kernel
-    if find_kernel is None or choice.plan.offload_optimizer == "none" or choice.plan.kernels == "reference":
+    updates_on_the_host = choice.plan.zero and choice.plan.offload_optimizer != "none"
+    if find_kernel is None or not updates_on_the_host or choice.plan.kernels == "reference":
         return None
     kernel = find_kernel()
     is_everywhere = all(choice.ranks.gather_objects(kernel is not None))

@@ -25,6 +25,7 @@ SHARDINGS = {
     "zero3-lean": {"zero": 3, "prefetch": False, "overlap": False},
     "zero3-half-kept": {"zero": 3, "overlap": False, "keep_gathered": 0.5},
     "zero3-weights-all-kept": {"zero": 3, "offload_parameters": "cpu", "keep_gathered": 1.0},
+    "zero0-offload": {"zero": 0, "offload_optimizer": "cpu"},
 }
 # Steps have 5, 5, 1 and 5 rows: up to five micro-batches, and once fewer rows than workers.
 SPLITS = {

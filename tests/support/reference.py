@@ -36,27 +36,33 @@ def plain_loss(folder, rows):
     return mean_loss(load_plain(folder), rows).item()
 
 
-def reference_curve(job, rows, mean_loss=mean_loss, model=None):
-    """Losses, then gradient norms, for a job with a linear schedule and a whole number of warm-up steps."""
+def reference_curve(job, rows, mean_loss=mean_loss, model=None, optimizer_for=None):
+    """Losses, then gradient norms, for a job with a linear schedule and a whole number of warm-up steps.
+
+    `optimizer_for` gives the class of optimizer for a weight, from its name and its value.
+    """
     model = model or _starting_model(job)
     train = job.train
     named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     decayed = {name for name, it in named.items() if it.squeeze().dim() > 1 and not name.endswith(("A_log", "bounds"))}
     weights = list(named.values())
-    groups = [{"params": [it], "weight_decay": train.weight_decay * (name in decayed)} for name, it in named.items()]
     adafactor = functools.partial(transformers.Adafactor, lr=0.0, relative_step=False)
-    optimizer, losses, norms = (torch.optim.AdamW if train.optimizer.type == "adamw" else adafactor)(groups), [], []
+    usual = torch.optim.AdamW if train.optimizer.type == "adamw" else adafactor
+    optimizers, losses, norms = [], [], []
+    for name, weight in named.items():
+        optimizer_class = optimizer_for(name, weight) if optimizer_for else usual
+        optimizers.append(optimizer_class([weight], weight_decay=train.weight_decay * (name in decayed)))
     for step in range(1, train.steps + 1):
         loss = mean_loss(model, [rows[index] for index in step_batch(train, len(rows), step)])
         loss.backward()
         norm = math.sqrt(sum(weight.grad.double().square().sum() for weight in weights))
         for weight in weights:
             weight.grad *= min(1, train.max_grad_norm / norm)
-        for group in optimizer.param_groups:
+        for optimizer in optimizers:
             falling = (train.steps - step + 1) / (train.steps - train.warmup)
-            group["lr"] = train.learning_rate * min(step / train.warmup, falling)
-        optimizer.step()
-        optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] = train.learning_rate * min(step / train.warmup, falling)
+            optimizer.step()
+            optimizer.zero_grad()
         losses.append(loss.item())
         norms.append(norm)
     return losses + norms

@@ -24,7 +24,13 @@ class PlainBackend:
         self._ranks = ranks
         self._max_norm = train.max_grad_norm
         self._weights = network.trainable()
-        self._masters = {name: _master_of(weight) for name, weight in self._weights.items()}
+        self._masters: dict[str, torch.Tensor] = dict(self._weights)
+        """The fp32 tensors that take the updates. A weight in fp32 is its own master."""
+        self._upcast_gradients: dict[str, torch.Tensor] = {}
+        for name, weight in self._weights.items():
+            if weight.dtype != torch.float32:
+                self._masters[name] = self._new_master(name, weight)
+                weight.register_post_accumulate_grad_hook(partial(_move_gradient, self._upcast_gradients, name))
         self.optimizer = Optimizer(train, self._masters)
 
     def run(self, compute: Callable[[Network], Result]) -> Result:
@@ -35,14 +41,12 @@ class PlainBackend:
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
         gradients = self._summed_gradients()
-        norm = self._norm_of(gradients) / loss_scale
+        norm = self._norm_of(list(gradients.values())) / loss_scale
         if math.isfinite(norm):
             clipping = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
-            torch._foreach_mul_(gradients, clipping / loss_scale)
+            torch._foreach_mul_(list(gradients.values()), clipping / loss_scale)
             self.optimizer.set_learning_rate(learning_rate)
-            self.optimizer.step()
-            self._refresh_weights()
-        self.optimizer.zero_grad()
+            self._update(gradients)
         return norm
 
     def whole(self, tensor: torch.Tensor) -> LazyTensor:
@@ -63,6 +67,16 @@ class PlainBackend:
     def close(self) -> None:
         self.optimizer.release_state()
 
+    def _new_master(self, name: str, weight: nn.Parameter) -> torch.Tensor:
+        return weight.detach().float()
+
+    def _update(self, gradients: dict[str, torch.Tensor]) -> None:
+        for name, gradient in gradients.items():
+            self._masters[name].grad = gradient
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._refresh_weights()
+
     def _own_range(self, tensor: torch.Tensor, to_overwrite: bool) -> tuple[int, int]:
         """Every rank restores the whole of a tensor, but writes only an equal part of it."""
         elements = tensor.numel()
@@ -75,14 +89,17 @@ class PlainBackend:
             gradients = [piece for gradient in gradients for piece in gradient.reshape(-1).split(_NORM_ELEMENTS)]
         return nn.utils.get_total_norm(gradients).item()
 
-    def _summed_gradients(self) -> list[torch.Tensor]:
-        gradients = []
-        for master in self._masters.values():
-            if master.grad is None:  # as under ZeRO, an unused weight has a gradient of zero
-                master.grad = torch.zeros_like(master)
-            gradients.append(master.grad)
+    def _summed_gradients(self) -> dict[str, torch.Tensor]:
+        """Takes each weight's gradient away from it, in fp32 and summed over the ranks."""
+        gradients = {}
+        for name, weight in self._weights.items():
+            gradient = self._upcast_gradients.pop(name, weight.grad)
+            if gradient is None:  # as under ZeRO, an unused weight has a gradient of zero
+                gradient = torch.zeros_like(weight, dtype=torch.float32)
+            gradients[name] = gradient
+            weight.grad = None
         if self._ranks.size > 1:
-            for bucket in _buckets(gradients):
+            for bucket in _buckets(list(gradients.values())):
                 flat = torch.cat(bucket)
                 distributed.all_reduce(flat)
                 torch._foreach_copy_(bucket, flat.split([len(piece) for piece in bucket]))
@@ -96,21 +113,12 @@ class PlainBackend:
             torch._foreach_copy_([self._weights[name] for name in rounded], [self._masters[name] for name in rounded])
 
 
-def _master_of(weight: nn.Parameter) -> torch.Tensor:
-    """Gives the fp32 tensor that collects the weight's gradients and takes its updates."""
-    if weight.dtype == torch.float32:
-        return weight
-    master = weight.detach().float()
-    weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-    return master
-
-
-def _move_gradient(master: torch.Tensor, weight: torch.Tensor) -> None:
+def _move_gradient(sums: dict[str, torch.Tensor], name: str, weight: torch.Tensor) -> None:
     assert weight.grad is not None
-    if master.grad is None:
-        master.grad = weight.grad.float()
+    if name in sums:
+        sums[name].add_(weight.grad)
     else:
-        master.grad.add_(weight.grad)
+        sums[name] = weight.grad.float()
     weight.grad = None
 
 

@@ -40,7 +40,9 @@ class ZeroBackend:
         if plan.zero == 3:
             shard = zero_internals.parameter_sharder(config, DTYPES[job.train.precision])
         self.network = loader.load(ranks.device, shard)
-        if plan.zero == 3:
+        if plan.zero == 3 and plan.mlp_chunk_tokens:
+            _gather_chunked_modules_whole(self.network)
+        elif plan.zero == 3:
             _gather_experts_with_their_adapters(self.network)
         self.optimizer = Optimizer(job.train, self.network.trainable(), build)
         (torch_optimizer,) = self.optimizer.parts
@@ -102,3 +104,20 @@ def _gather_experts_with_their_adapters(network: Network) -> None:
         for child in layer.children():
             for parameter in child.parameters():
                 deepspeed.zero.register_external_parameter(layer, parameter)
+
+
+def _gather_chunked_modules_whole(network: Network) -> None:
+    """Stage 3 would follow the modules within an MLP for every chunk, and ranks have different numbers of chunks."""
+    for module in network.chunkable_modules():
+        if any(module.children()):
+            deepspeed.utils.set_z3_leaf_module(module, True)
+            if any(weight.requires_grad for weight in module.parameters()):
+                module.register_forward_pre_hook(_with_input_gradient)
+
+
+def _with_input_gradient(_module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """Stage 3 reduces such a module's gradients when that of its input is ready, and too early if it has none."""
+    hidden, *others = inputs
+    if torch.is_grad_enabled() and not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_()
+    return hidden, *others

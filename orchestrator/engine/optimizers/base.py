@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ Build = Callable[[Mapping[str, torch.Tensor], TrainSpec], list[torch.optim.Optim
 
 _STEP = "step"  # torch's name for the number of updates, which a checkpoint keeps in its `Progress`
 _MASTER_BYTES = 4
+_EMBEDDINGS_AND_HEADS = re.compile(
+    r"embed|(^|\.)(wte|wpe|shared|relative_attention_bias|lm_head|score|classifier|classification_head)\.|token_rows"
+)
 
 
 class StateTensor(NamedTuple):
@@ -60,11 +64,16 @@ class UpdateRule:
 
     def state_bytes(self, model: nn.Module) -> int:
         """Counts the state of all trainable parameters. The model needs no weights."""
-        return sum(
-            tensor.elements(weight.shape) * tensor.dtype.itemsize
+        return sum(self.state_bytes_of_each(model))
+
+    def state_bytes_of_each(self, model: nn.Module) -> tuple[int, ...]:
+        return tuple(
+            sum(
+                tensor.elements(weight.shape) * tensor.dtype.itemsize
+                for tensor in self.state(name, weight.shape).values()
+            )
             for name, weight in model.named_parameters()
             if weight.requires_grad
-            for tensor in self.state(name, weight.shape).values()
         )
 
     def checkpoint_bytes(self, model: nn.Module) -> int:
@@ -77,13 +86,21 @@ def update_rule_of(optimizer: OptimizerSpec) -> UpdateRule:
     return importlib.import_module(optimizer.kind.module).UPDATE_RULE
 
 
+def is_embedding_or_head(name: str) -> bool:
+    """Tells whether the parameter of this name has a row for each token, position or label."""
+    return bool(_EMBEDDINGS_AND_HEADS.search(name))
+
+
+def is_weight_matrix(name: str, shape: torch.Size) -> bool:
+    return sum(extent > 1 for extent in shape) > 1 and not name.endswith(NO_WEIGHT_DECAY)
+
+
 def weight_decay_groups(tensors: Mapping[str, torch.Tensor], weight_decay: float) -> list[dict[str, Any]]:
     """Makes torch's parameter groups, in which only matrices decay."""
     by_decay: dict[float, list[torch.Tensor]] = {}
     for name, tensor in tensors.items():
         shape = getattr(tensor, "ds_shape", tensor.shape)  # one that ZeRO-3 has sharded looks empty
-        is_matrix = sum(extent > 1 for extent in shape) > 1 and not name.endswith(NO_WEIGHT_DECAY)
-        decay = weight_decay if is_matrix else 0.0
+        decay = weight_decay if is_weight_matrix(name, shape) else 0.0
         by_decay.setdefault(decay, []).append(tensor)
     return [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
 
