@@ -100,8 +100,7 @@ def leaner_than(problem: PlanningProblem, failed: Sequence[Plan]) -> Plan | None
 def ran_out_on_host(problem: PlanningProblem, plan: Plan) -> bool:
     """Guesses that it was RAM that ran out, if the plan offloads and was to fill the host more than the GPU."""
     device, host = problem.memory_needs(plan)
-    offloads = plan.offload_optimizer != "none" or plan.offload_parameters != "none"
-    return problem.hardware.kind != "cpu" and offloads and host.fill > device.fill
+    return problem.hardware.kind != "cpu" and plan.offloads and host.fill > device.fill
 
 
 def refusal(problem: PlanningProblem, failed: Sequence[Plan]) -> str:

@@ -20,7 +20,7 @@ class DeviceProfile:
     adds_mixed_dtypes: bool
     """Whether it adds a half-precision tensor to an fp32 one without an upcast copy."""
     saturating_tokens: int
-    """A micro-batch of this many tokens keeps it busy."""
+    """A micro-batch of this many tokens keeps it busy, and so does a chunk of an MLP."""
     most_micro_batch_tokens: float
     """No larger micro-batch of several examples is considered."""
     most_suggested_workers: int
@@ -64,11 +64,12 @@ LOOPBACK_BYTES_PER_SECOND = 1e9
 _COST_OF_A_DOUBLING = 1.05
 
 
-def cpu_scratch(plan: Plan, modules: int) -> int:
+def cpu_scratch(plan: Plan, modules: int, within_chunked: int) -> int:
     """Gives the bytes of Python's objects, as `benchmarks.memory_cpu --scratch` measures them, and of gloo's."""
     scratch = 7 * MIB + modules * 3 * 2**10
-    if plan.zero == 3:  # it makes classes for each module
-        scratch += 4 * MIB + modules * 24 * 2**10
+    if plan.zero == 3:  # it makes classes for each module, but not within those that it gathers whole
+        hooked = modules - within_chunked if plan.mlp_chunk_tokens else modules
+        scratch += 4 * MIB + hooked * 24 * 2**10
     if plan.workers > 1:
         scratch += _GLOO_SEGMENTS
     return scratch

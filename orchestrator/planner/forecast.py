@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from orchestrator.data.batches import hard_micro_batches
 from orchestrator.data.examples import Sizes
@@ -19,7 +19,7 @@ from orchestrator.planner.tracing.gpu_kernels import KernelTier, kernel_tier_of
 from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
-from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan import LongContext, Plan
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ class Forecaster:
 
     def floor(self, plan: Plan) -> Forecast:
         """Gives a lower bound. It leaves out the activations, and so needs no trace."""
-        any_split = {"micro_batch": 1, "micro_batch_tokens": 1, "recompute": 0.0, "accumulation": 1}
+        any_split: dict[str, Any] = {"micro_batch": 1, "micro_batch_tokens": 1, "recompute": 0.0, "accumulation": 1}
+        any_split |= LongContext()._asdict()
         return self._floor(plan.model_copy(update=any_split))
 
     def _without_activations(self, plan: Plan) -> Forecast:
@@ -99,12 +100,17 @@ class Forecaster:
             "evaluation": largest_of([resident, *(each.peak for each in evaluation)]),
             "saving": resident + sharding.saving(),
         }
-        if self.device is device_profile.GPU:
-            return self._on_a_gpu(sharding, phases, [*training, *evaluation])
-        return self._on_the_cpu(sharding, phases)
-
-    def _on_a_gpu(self, sharding: Sharding, phases: dict[str, Usage], passes: list[_Pass]) -> Forecast:
         offloaded = sharding.offloaded()
+        if sharding.plan.offload_activations == "cpu":
+            sizes = (sum(interval.offloaded for interval in each.timeline) for each in training)
+            offloaded += Usage(activations=max(sizes, default=0))
+        if self.device is device_profile.GPU:
+            return self._on_a_gpu(sharding, phases, offloaded, [*training, *evaluation])
+        return self._on_the_cpu(sharding, phases, offloaded)
+
+    def _on_a_gpu(
+        self, sharding: Sharding, phases: dict[str, Usage], offloaded: Usage, passes: list[_Pass]
+    ) -> Forecast:
         loading, reading = self._loading(sharding)
         phases = {"loading": loading} | phases
         on_host = max(offloaded.total + overhead.upload(self._job), offloaded.weights + reading)
@@ -125,15 +131,15 @@ class Forecaster:
             self._cached_bytes[key] = cached_bytes(one.timeline)
         return sharding.in_all_pools(one.timeline, one.peak) + self._cached_bytes[key]
 
-    def _on_the_cpu(self, sharding: Sharding, phases: dict[str, Usage]) -> Forecast:
-        """Here offload moves nothing out of the worker's RAM."""
+    def _on_the_cpu(self, sharding: Sharding, phases: dict[str, Usage], offloaded: Usage) -> Forecast:
+        """Here offload to RAM moves nothing out of the worker's memory."""
         plan = sharding.plan
-        offloaded = sharding.offloaded()
         loading, _ = self._loading(sharding)
         phases = {name: usage + offloaded for name, usage in phases.items()}
         phases = {"loading": loading + Usage(weights=offloaded.weights)} | phases
         tensors = largest_of(phases.values()).total
-        needed = tensors + device_profile.cpu_scratch(plan, self.traced_model.modules) + overhead.upload(self._job)
+        scratch = device_profile.cpu_scratch(plan, self.traced_model.modules, self.traced_model.modules_within_chunked)
+        needed = tensors + scratch + overhead.upload(self._job)
         error = device_profile.CPU_ERROR
         if not (self._job.resources.device_memory or plan.trades_speed_for_memory):
             passing = tensors - (sharding.resident() + offloaded).total
@@ -151,18 +157,21 @@ class Forecaster:
 
     def _training(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
-        for shape in self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing).trained:
+        for shape in self._shapes_of(plan).trained:
             for tier in self.kernel_tiers:
                 timeline = self.traced_model.training(shape, plan.recompute, tier, Setting.of(plan))
                 yield _Pass(timeline, sharding.peak(timeline, accumulating=plan.accumulation > 1))
 
     def _evaluation(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
-        _, scored, generated = self._shapes(plan.workers, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
+        _, scored, generated = self._shapes_of(plan)
         for tier in self.kernel_tiers:
             timelines = [self.traced_model.evaluation(shape, tier, Setting.of(plan)) for shape in scored]
             timelines += [self.traced_model.generation(shape, tier, Setting.of(plan)) for shape in generated]
             yield from (_Pass(timeline, sharding.peak(timeline)) for timeline in timelines)
+
+    def _shapes_of(self, plan: Plan) -> _WorstShapes:
+        return self._shapes(plan.data_parallel, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
 
     def _worst_shapes(self, workers: int, rows: int, tokens: int, packing: bool) -> _WorstShapes:
         def hard(count: int, sizes: Sizes, packing: bool = packing) -> list[Shape]:

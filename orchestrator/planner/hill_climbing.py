@@ -112,8 +112,10 @@ class HillClimber:
         problem = self._problem_with_packing(centre.packing)
         assert problem
         yield problem.fastest(self._is_within_reach)
-        shardings = {plan.sharding: plan for plan in problem.candidates}
-        steps = sorted(sharding for sharding, plan in shardings.items() if plan.placement == centre.placement)
+        # The steps for long sequences only cost time, so one is taken only after running out of memory.
+        no_further = (plan for plan in problem.candidates if not plan.long_context.goes_beyond(centre.long_context))
+        shardings = {plan.sharding: plan for plan in no_further}
+        steps = sorted(sharding for sharding, plan in shardings.items() if _layout(plan) == _layout(centre))
         position = steps.index(centre.sharding)
         next_step = steps[position + 1 :][:1]
         previous_step = steps[:position][-1:]
@@ -121,11 +123,11 @@ class HillClimber:
             twin = centre.model_copy(update=shardings[sharding].model_dump(include=set(GATHERING_KEYS)))
             yield twin if self._may_fit(twin) else self._fastest_of(centre.packing, sharding)
         rank = problem.timing.rank
-        others = (sharding for sharding, plan in shardings.items() if plan.placement != centre.placement)
+        others = (sharding for sharding, plan in shardings.items() if _layout(plan) != _layout(centre))
         fastest: dict[tuple, Plan] = {}
         fitting = filter(None, (self._fastest_of(centre.packing, sharding) for sharding in others))
         for plan in sorted(fitting, key=rank):
-            fastest.setdefault(plan.placement, plan)
+            fastest.setdefault(_layout(plan), plan)
         rivals = islice(fastest.values(), _OTHER_PLACEMENTS)
         yield from (plan for plan in rivals if rank(plan) <= _HOPELESS * rank(centre))
 
@@ -199,6 +201,10 @@ class HillClimber:
         if ran_out_on_host(self.problem, failed):
             return own.worker_host_bytes >= other.worker_host_bytes
         return own.least_bytes >= other.least_bytes
+
+
+def _layout(plan: Plan) -> tuple:
+    return plan.placement, plan.long_context
 
 
 def _memory_of_a_worker(problem: PlanningProblem) -> int:

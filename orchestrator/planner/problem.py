@@ -101,17 +101,26 @@ class PlanningProblem:
 
     @cached_property
     def candidates(self) -> list[Plan]:
-        """All valid plans, fastest first."""
+        """All valid plans, fastest first, but the last resorts after all others."""
         if len(self._plans) == 1:  # ranking would take a trace
             return self._plans
-        return sorted(self._plans, key=self.timing.rank)
+        return sorted(self._plans, key=lambda plan: (self._is_last_resort(plan), self.timing.rank(plan)))
+
+    def _is_last_resort(self, plan: Plan) -> bool:
+        """Their speed hangs on links and disks that no rated figure describes, so only memory may call for them.
+
+        Workers that would have no example of their own lose nothing by sharing another's.
+        """
+        displaces_examples = plan.data_parallel < min(self.workers, self.job.train.batch_size)
+        uses_a_disk = "nvme" in (plan.offload_optimizer, plan.offload_parameters)
+        return displaces_examples or uses_a_disk or plan.offload_activations != "none"
 
     @cached_property
     def leanest(self) -> list[Plan]:
         """No other plan needs less of either memory than all of these."""
         leanest = {}
         for plan in sorted(self._leanest_of_group.values(), key=lambda plan: plan.gathering, reverse=True):
-            leanest[plan.placement, plan.accumulation > 1] = plan
+            leanest[plan.placement, plan.long_context, plan.accumulation > 1] = plan
         return sorted(leanest.values(), key=micro_batch_size)
 
     @cached_property

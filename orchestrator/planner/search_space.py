@@ -15,7 +15,7 @@ from orchestrator.planner.device_profile import CPU, GPU, DeviceProfile
 from orchestrator.planner.traced_model import TracedModel
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
-from orchestrator.spec.plan import FixedSettings, Offload, Plan
+from orchestrator.spec.plan import FixedSettings, LongContext, Offload, Plan
 from orchestrator.spec.validity import GATHERING_KEYS, Facts, why_invalid
 
 _RECOMPUTED_SHARES = (1.0, 0.5, 0.25, 0.75)
@@ -43,26 +43,64 @@ def candidate_plans(
         traced_model.why_not_packable,
         _rescaling_from(traced_model.config.get_text_config(), longest_row),
         has_separate_experts=traced_model.has_separate_experts,
+        can_be_chunked=traced_model.can_be_chunked,
+        splittable_heads=traced_model.splittable_heads,
+        workers=workers,
     )
     if reason := why_invalid(job, job.plan, facts):
         raise JobError(reason)
-    reasons = {fixed: why_invalid(job, fixed, facts) for fixed in _shardings(job.plan, workers, device)}
+    reasons = {fixed: why_invalid(job, fixed, facts) for fixed in _shardings(job, workers, device)}
     if all(reasons.values()):  # the last without NVMe tells best what stands in the way
         raise JobError(min(reversed(reasons.values()), key=lambda reason: "nvme_path" in str(reason)))
     packing = is_uneven(sizes) and not why_invalid(job, FixedSettings(packing=True), facts)
     if device is GPU:
         packing = packing and _repays_packing(job, traced_model.config.get_text_config(), sizes)
-    settled: dict[str, Any] = {"packing": packing}
+    degrees = _degrees_of_sequence_parallelism(job, workers, facts, device)
+    settled: dict[str, Any] = {"packing": packing or max(degrees) > 1}
     settled |= job.plan.model_dump(include={"packing", "kernels", "compile"}, exclude_none=True)
     valid = [sharding for sharding, reason in reasons.items() if not reason]
     shardings = [sharding.model_dump(exclude_none=True, exclude={"compile"}) for sharding in valid]
-    splits = _micro_batches(job, workers, sizes, device, settled["packing"])
     shares = _recomputed_shares(job.plan, traced_model.layers)
-    plans = [
-        Plan(workers=workers, recompute=share, **settled, **sharding, **split)
-        for sharding, split, share in product(shardings, splits, shares)
-    ]
+    plans = []
+    for degree in degrees:
+        splits = _micro_batches(job, workers // degree, sizes, device, settled["packing"])
+        smallest = min(split["micro_batch_tokens"] for split in splits)
+        for split, share in product(splits, shares):
+            # Smaller micro-batches and more gradient checkpointing are tried first.
+            is_leanest = split["micro_batch_tokens"] == smallest and share == shares[-1]
+            is_long = is_leanest and facts.longest_example > degree * device.saturating_tokens
+            for step, sharding in product(_long_context_steps(job.plan, is_long, facts, device), shardings):
+                keys = settled | sharding | split | step
+                plans.append(Plan(workers=workers, sequence_parallel=degree, recompute=share, **keys))
     return [plan for plan in plans if not why_invalid(job, plan, facts)]
+
+
+def _degrees_of_sequence_parallelism(job: Job, workers: int, facts: Facts, device: DeviceProfile) -> list[int]:
+    """Gives the valid ones that leave each worker enough of the longest example to keep it busy."""
+    if job.plan.sequence_parallel:
+        return [job.plan.sequence_parallel]
+    degrees = [1]
+    for degree in range(2, min(workers, facts.longest_example // device.saturating_tokens) + 1):
+        if not why_invalid(job, job.plan.model_copy(update={"sequence_parallel": degree}), facts):
+            degrees.append(degree)
+    return degrees
+
+
+def _long_context_steps(fixed: FixedSettings, is_long: bool, facts: Facts, device: DeviceProfile) -> list[dict]:
+    """Gives the ways to keep fewer of one sequence's activations. Each step keeps the ones before it."""
+    steps: list[dict[str, Any]] = [{}]
+    if is_long and facts.can_be_chunked:
+        steps.append({"mlp_chunk_tokens": device.saturating_tokens})
+    if is_long:
+        steps += [steps[-1] | {"offload_activations": place} for place in _places(device) if place != "none"]
+    pinned = fixed.model_dump(include={"mlp_chunk_tokens", "offload_activations"}, exclude_none=True)
+    distinct = {LongContext(**step | pinned): step | pinned for step in steps}
+    return list(distinct.values())
+
+
+def _places(device: DeviceProfile) -> list[Offload]:
+    """On the CPU, offload to RAM would move nothing."""
+    return [place for place in get_args(Offload) if device.has_own_memory or place != "cpu"]
 
 
 def is_uneven(sizes: Sizes) -> bool:
@@ -90,9 +128,9 @@ def _drops_layers(config: PreTrainedConfig) -> bool:
     return any(value for key, value in config.to_dict().items() if key.endswith("layerdrop"))
 
 
-def _shardings(fixed: FixedSettings, workers: int, device: DeviceProfile) -> Iterator[FixedSettings]:
-    # On the CPU, offload to RAM would move nothing.
-    places = [place for place in get_args(Offload) if device.has_own_memory or place != "cpu"]
+def _shardings(job: Job, workers: int, device: DeviceProfile) -> Iterator[FixedSettings]:
+    fixed = job.plan
+    places = _places(device)
     fixed_gathering = fixed.model_dump(include=set(GATHERING_KEYS), exclude_none=True)
     stage = 3 if fixed.zero is None and any(fixed_gathering.values()) else fixed.zero
     for zero, optimizer, parameters in product(
@@ -101,9 +139,11 @@ def _shardings(fixed: FixedSettings, workers: int, device: DeviceProfile) -> Ite
         [fixed.offload_parameters] if fixed.offload_parameters else places,
     ):
         has_nothing_to_do = zero and workers == 1 and optimizer == parameters == "none"
-        if stage is None and has_nothing_to_do:
+        fills_ram_with_copies = not zero and workers > 1 and optimizer == "cpu"
+        can_shard = not job.train.optimizer.kind.needs_whole_tensors
+        if stage is None and (has_nothing_to_do or (fills_ram_with_copies and can_shard)):
             continue
-        placement = {"zero": zero, "offload_optimizer": optimizer, "offload_parameters": parameters}
+        placement: dict[str, Any] = {"zero": zero, "offload_optimizer": optimizer, "offload_parameters": parameters}
         gathers = workers > 1 or parameters != "none"
         steps = _gathering_steps(gathers, device) if zero == 3 else [_LEANEST_GATHERING]
         for step in steps:

@@ -18,7 +18,7 @@ from orchestrator.planner.traced_model import shape_of
 from orchestrator.planner.tracing.timeline import Interval
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
-from orchestrator.spec.plan import Plan
+from orchestrator.spec.plan import LongContext, Plan
 
 # Round assumptions. Rates are in bytes or operations a second.
 _SHARE_OF_RATED = 0.6  # of a card's rated speeds; for its FLOPs, this is the MFU of large matrix products
@@ -34,6 +34,9 @@ _ETHERNET_RATE = 3e9  # between nodes of PCIe cards
 _FABRIC_RATE = 50e9  # between nodes of cards with links of their own
 _UPDATE_TRAFFIC = 40  # bytes read and written for each element, in clipping and Adam
 _PASSES_OF_REDUCING = 7  # ZeRO-3 reads and writes a gradient to bucket, lay out and divide it, and then keeps its part
+_READS_OF_A_CHUNK = 3  # of the weights: forward, recomputed and backward
+_SHARE_OF_AN_MLP_PASS = 0.25  # of the computing in a forward and a backward pass
+_EXCHANGED_FOR_ATTENTION = 2.5  # hidden states' worth: queries, outputs, and keys and values of a quarter the heads
 _SAMPLED_EXAMPLES = 256
 _FEWEST_TRACED_TOKENS = 256  # with fewer, a layer's products would not yet count as large ones
 
@@ -54,7 +57,6 @@ class StepTiming:
         self._traces_real_examples = job.task_kind.traces_real_examples
         self._train = job.train
         self._sizes = sizes
-        self._workers = workers
         self._forecaster = forecaster
         self._device = forecaster.device
         self._rates = _rates(hardware, workers, half=job.train.precision != "fp32")
@@ -62,20 +64,22 @@ class StepTiming:
         self._work = cache(self._traced_work)
 
     def step_seconds(self, plan: Plan) -> float:
-        return self._seconds(plan, *self._load(plan.micro_batch, plan.micro_batch_tokens, plan.packing))
+        load = self._load(plan.data_parallel, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
+        return self._seconds(plan, *load)
 
     def rank(self, plan: Plan) -> float:
         """Lower is faster. A micro-batch too small to keep the device busy gets no credit for having less padding."""
-        micro_batches, tokens = self._load(plan.micro_batch, plan.micro_batch_tokens, plan.packing)
+        micro_batches, tokens = self._load(plan.data_parallel, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
         saturating = self._device.saturating_tokens
         if plan.micro_batch_tokens < saturating:
-            tokens = max(tokens, self._load(self._train.batch_size, saturating, plan.packing)[1])
+            tokens = max(tokens, self._load(plan.data_parallel, self._train.batch_size, saturating, plan.packing)[1])
         seconds = self._seconds(plan, micro_batches, tokens)
         if self._device is device_profile.CPU:
             seconds *= device_profile.cpu_size_penalty(plan)
         return seconds
 
     def _seconds(self, plan: Plan, micro_batches: float, tokens: float) -> float:
+        tokens /= plan.sequence_parallel
         # Gradient checkpointing repeats a share of the forward pass.
         fixed, per_token = (
             forward * (1 + plan.recompute) + backward for forward, backward in self._work(plan.zero == 3)
@@ -93,7 +97,27 @@ class StepTiming:
             busy -= _SHARE_QUEUED_AHEAD * min(computing, in_python)
         if plan.zero == 3:
             busy += self._stage_3_seconds(plan, micro_batches, uses, computing)
+        busy += self._long_context_seconds(plan, micro_batches, tokens, computing)
         return float(busy + self._update_seconds(plan, micro_batches))
+
+    def _long_context_seconds(self, plan: Plan, micro_batches: float, tokens: float, computing: float) -> float:
+        """Gives what chunks, activation offload and sequence parallelism add, for one worker's tokens."""
+        if plan.long_context == LongContext():
+            return 0
+        model = self._forecaster.traced_model
+        width = getattr(model.config.get_text_config(), "hidden_size", 0)
+        layer_inputs = tokens * width * model.inventory.itemsize * model.layers
+        seconds = 0.0
+        if plan.mlp_chunk_tokens:  # each chunk reads the weights again; a recomputed layer runs no MLP twice for it
+            chunks = max(micro_batches, tokens / plan.mlp_chunk_tokens)
+            seconds += chunks * _READS_OF_A_CHUNK * model.inventory.weight_bytes / self._rates.memory
+            seconds += (1 - plan.recompute) * _SHARE_OF_AN_MLP_PASS * computing
+        if plan.offload_activations == "cpu":
+            seconds += (1 - _SHARE_HIDDEN) * 2 * plan.recompute * layer_inputs / self._rates.host_link
+        if plan.offload_activations == "nvme":
+            seconds += 2 * plan.recompute * layer_inputs / _NVME_RATE
+        sent = _EXCHANGED_FOR_ATTENTION * (2 + plan.recompute) * layer_inputs * (1 - 1 / plan.sequence_parallel)
+        return seconds + sent / self._rates.peers
 
     def _stage_3_seconds(self, plan: Plan, micro_batches: float, uses: float, computing: float) -> float:
         """Gives what gathering weights and reducing gradients add to the passes."""
@@ -128,6 +152,8 @@ class StepTiming:
         updated = _UPDATE_TRAFFIC * model.trained_elements / (plan.workers if plan.zero else 1)
         if plan.offload_optimizer == "none":
             seconds += updated / rates.memory
+        elif plan.zero == 0:  # the state comes and goes at once, and the device updates it meanwhile
+            seconds += updated / rates.memory + model.checkpoint_bytes / rates.host_link
         else:
             trips = {1: 1, 2: 2 * micro_batches - 1, 3: 0}[plan.zero]  # of the gradients
             seconds += (gradients * trips + trained) / plan.workers / rates.host_link
@@ -152,9 +178,9 @@ class StepTiming:
         of_the_examples = np.clip(passes[1] - passes[0], 0, passes[0])
         return passes[0] - of_the_examples, of_the_examples / padded_tokens(typical, self._sizes)
 
-    def _load_of_a_step(self, rows: int, tokens: int, packing: bool) -> tuple[float, float]:
+    def _load_of_a_step(self, workers: int, rows: int, tokens: int, packing: bool) -> tuple[float, float]:
         """Gives the mean micro-batches and computed tokens of the rank with the longest example, in the first steps."""
-        plan = Plan(workers=self._workers, micro_batch=rows, micro_batch_tokens=tokens, packing=packing)
+        plan = Plan(workers=workers, micro_batch=rows, micro_batch_tokens=tokens, packing=packing)
         steps = max(1, min(_SAMPLED_EXAMPLES, len(self._sizes)) // self._train.batch_size)
         batches = (step_batch(self._train, len(self._sizes), step + 1) for step in range(steps))
         parts = [part for batch in batches for part in split_batch(batch, self._sizes, plan)[0]]

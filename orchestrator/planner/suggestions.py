@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from orchestrator.spec.answer import Suggestion
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import ignore
 from orchestrator.spec.hardware import Hardware
-from orchestrator.spec.units import GIB, MIB
+from orchestrator.spec.optimizers import DEFAULT_OPTIMIZER, OPTIMIZERS
+from orchestrator.spec.units import GIB, MIB, format_bytes
 
 _LENGTHS = sorted(size * 2**power for size in (2, 3) for power in range(4, 24))
 _HOST_GIB = sorted(size * 2**power for size in (2, 3) for power in range(1, 12))
@@ -39,6 +41,7 @@ def suggestions(
         advisor.more_workers,
         advisor.larger_gpus,
         advisor.half_precision,
+        *(partial(advisor.leaner_optimizer, name) for name in OPTIMIZERS if OPTIMIZERS[name].is_suggested_for_memory),
         advisor.adapter,
         advisor.quantization,
         advisor.shorter_length,
@@ -131,6 +134,15 @@ class _Advisor:
     def half_precision(self) -> Iterator[Change]:
         if self._job.train.precision == "fp32" and all(node.device.bf16 for node in self._problem.hardware.nodes):
             yield self._with_keys("train in bf16", {"train.precision": "bf16"})
+
+    def leaner_optimizer(self, name: str) -> Iterator[Change]:
+        """An adapter's state is too small to matter."""
+        if self._job.adapter or self._job.train.optimizer.type != DEFAULT_OPTIMIZER:
+            return
+        advice, changed = self._with_keys("", {"train.optimizer": name})
+        before, after = (format_bytes(each.traced_model.inventory.state_bytes) for each in (self._problem, changed))
+        text = f"train with {OPTIMIZERS[name].title}, whose state takes {after} and not {before}"
+        yield advice.model_copy(update={"text": text}), changed
 
     def adapter(self) -> Iterator[Change]:
         if not self._job.adapter:

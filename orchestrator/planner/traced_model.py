@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from orchestrator.data.examples import SEQUENCES, Example, Sizes
 from orchestrator.engine.optimizers.base import update_rule_of
@@ -19,10 +20,19 @@ from orchestrator.models.families.table import family_of
 from orchestrator.models.kernel_api.kernel import Kernel, Setting
 from orchestrator.models.kernels.table import install, optional_kernels, preferred
 from orchestrator.models.loading import network_of, weightless_model
+from orchestrator.models.long_context.chunking import set_chunking
+from orchestrator.models.long_context.sequence import SequenceGroup
 from orchestrator.models.quantization.layers import quantized_weights
-from orchestrator.models.self_check import prepare_for_packing, require_supported, why_not_packable
+from orchestrator.models.self_check import (
+    can_be_chunked,
+    prepare_for_packing,
+    require_supported,
+    splittable_heads,
+    why_not_packable,
+)
 from orchestrator.planner.sharding.base import Inventory
 from orchestrator.planner.tracing.gpu_kernels import KernelTier, expected_features
+from orchestrator.planner.tracing.offload import TracedStore
 from orchestrator.planner.tracing.rough import rough_timeline
 from orchestrator.planner.tracing.stage_3_linear import frozen_linear_layers, keeping_inputs
 from orchestrator.planner.tracing.timeline import Timeline
@@ -105,12 +115,16 @@ class TracedModel:
         self._is_half = job.train.precision != "fp32"
         self.has_optional_kernels = bool(optional_kernels(self._network))
         self.why_not_packable = why_not_packable(model)
+        self.can_be_chunked = can_be_chunked(model)
+        self.splittable_heads = splittable_heads(model)
         prepare_for_packing(model)
         self.compiles = family_of(model.config).compiles and has_own_attention(model)
         self.config = load_config(job.model)
         self._layers = self._network.layers()
         self.layers = len(self._layers)
+        self._chunkable = self._network.chunkable_modules()
         self.modules = len(list(model.modules()))
+        self.modules_within_chunked = sum(len(list(module.modules())) - 1 for module in self._chunkable)
         self.has_separate_experts = bool(separate_experts(model))
         quantized = quantized_weights(model)
         self.inventory = Inventory.of(model, update_rule_of(job.train.optimizer))
@@ -130,16 +144,22 @@ class TracedModel:
         self._remembered_training = cache(self._training)
         self._remembered_evaluation = cache(self._evaluation)
         self._remembered_generation = cache(self._generation)
+        self._gathered_whole: list[nn.Module] = []
         self._is_adapted = job.adapter is not None
 
     def training(self, shape: Shape, recompute: float, tier: KernelTier, setting: Setting = _PLAIN) -> Timeline:
         return self._remembered_training(shape, recompute, tier, self._distinct(setting))
 
     def evaluation(self, shape: Shape, tier: KernelTier, setting: Setting = _PLAIN) -> Timeline:
-        return self._remembered_evaluation(shape, tier, self._distinct(setting))
+        nothing_to_offload = setting.long_context._replace(offload_activations="none")
+        return self._remembered_evaluation(
+            shape, tier, self._distinct(setting._replace(long_context=nothing_to_offload))
+        )
 
     def generation(self, shape: Shape, tier: KernelTier, setting: Setting = _PLAIN) -> Timeline:
-        return self._remembered_generation(shape, tier, self._distinct(setting))
+        """Each worker generates on its own."""
+        unshared = setting.long_context._replace(sequence_parallel=1, offload_activations="none")
+        return self._remembered_generation(shape, tier, self._distinct(setting._replace(long_context=unshared)))
 
     def _distinct(self, setting: Setting) -> Setting:
         """Drops what would not change the trace: without an adapter, stage 3 can share the other stages' traces."""
@@ -152,7 +172,14 @@ class TracedModel:
         return preferred(self._network, setting, features)
 
     def _arrange(self, tier: KernelTier, setting: Setting, training: bool) -> None:
-        install(self._network.train(training), self.chosen_kernels(tier, setting), tracing=True)
+        network = self._network.train(training)
+        chunk_tokens, offload, degree = setting.long_context
+        set_chunking(self._chunkable, 0)
+        install(network, self.chosen_kernels(tier, setting), tracing=True)
+        set_chunking(self._chunkable, chunk_tokens, tracing=True)
+        self._gathered_whole = self._chunkable if chunk_tokens else []
+        network.activation_store = None if offload == "none" else TracedStore(offload, self._tracer.note_offloaded)
+        network.sequence_group = SequenceGroup(degree, rank=degree - 1)  # a row's trained tokens are its last
 
     def _training(self, shape: Shape, recompute: float, tier: KernelTier, setting: Setting) -> Timeline:
         self._arrange(tier, setting, training=True)
@@ -191,7 +218,8 @@ class TracedModel:
     ) -> Timeline:
         if not self.untraceable:
             try:
-                return self._tracer.trace(compute, tier, backward=self._network.training)
+                with self._tracer.gathering_whole(self._gathered_whole):
+                    return self._tracer.trace(compute, tier, backward=self._network.training)
             except Exception as error:  # a model's own code may fail in any way on tensors without values
                 self.untraceable = first_words(error)
         return rough_timeline(self._network, padded_size(shape), recompute, backward=self._network.training)

@@ -92,7 +92,7 @@ def test_with_data_and_no_flags_it_plans_real_lengths_for_this_machine(plan, tin
         (["--gpu", "T4", "--gpus", "2", "--nodes", "3"], "total over all nodes"),
         (["--gpu", "T4", "--host-memory", "64"], "--host-memory: '64' is not a size"),
         (["--gpu", "T4", "--address", "auto"], "only one"),
-        (["--gpu", "T4", "plan.zero=0", "plan.offload_optimizer=cpu"], "needs ZeRO"),
+        (["--gpu", "T4", "plan.zero=0", "plan.offload_parameters=cpu"], "only at ZeRO stage 3"),
         (["--gpu", "T4", "model.path=/no/such/folder"], "model.path"),
     ],
 )

@@ -153,7 +153,7 @@ def test_after_a_failure_on_a_full_host_less_is_offloaded(job_of):
 
 def test_a_refusal_names_a_fixed_setting_that_stands_in_the_way(job_of):
     with pytest.raises(DoesNotFitError, match=r"plan\.zero=null"):
-        plan_for(job_of({"plan.zero": 0, "resources.device_memory": "8GiB"}), gpus("H100"), 1, SIZES)
+        plan_for(job_of({"plan.zero": 0, "resources.device_memory": "4GiB"}), gpus("H100"), 1, SIZES)
 
 
 def test_a_model_that_cannot_be_traced_still_gets_a_plan_and_says_so(tmp_path, monkeypatch):
@@ -237,7 +237,7 @@ def test_a_plan_outside_the_margin_is_preferred_and_the_last_that_fits_is_called
 @pytest.mark.parametrize("hardware", [gpus("A10G", 2), cpus()], ids=["gpu", "cpu"])
 def test_stage_3_gives_up_its_speed_step_by_step_as_memory_shrinks(job_of, hardware):
     fixed = {"zero": 3, "micro_batch": 1, "recompute": 1.0, "offload_optimizer": "none", "offload_parameters": "none"}
-    job = job_of({"plan": fixed, "adapter": "lora"})
+    job = job_of({"plan": fixed | {"mlp_chunk_tokens": 0, "sequence_parallel": 1}, "adapter": "lora"})
     problem = problem_of(job, hardware, 2, SIZES)
     steps = sorted(problem.candidates, key=lambda plan: plan.gathering)
     assert [plan.keep_gathered for plan in steps[-3:]] == [0, 0.5, 1] and not steps[0].prefetch
@@ -258,11 +258,13 @@ def test_a_fixed_setting_of_stage_3_asks_for_that_stage(job_of, fixed):
         plan_for(job_of({"plan": fixed | {"zero": 2}}), gpus("A10G"), 1, SIZES)
 
 
-@pytest.mark.parametrize(("overlong", "lost"), [(None, "at least {cut:,}"), ("drop", "{whole:,}")])
+@pytest.mark.parametrize(
+    ("overlong", "lost"), [(None, "at least {cut:,}"), pytest.param("drop", "{whole:,}", marks=pytest.mark.slow)]
+)
 def test_where_a_few_long_rows_do_not_fit_a_length_is_offered_with_what_it_loses(job_of, overlong, lost):
     lengths = [200] * 98 + [30_000, 60_000]
     sizes = replace(sizes_of(lengths), example_at=lambda index: {})
-    job = job_of({"adapter": "lora", "resources.device_memory": "5GiB", "data.overlong": overlong})
+    job = job_of({"adapter": "lora", "resources.device_memory": "3GiB", "data.overlong": overlong})
     with pytest.raises(DoesNotFitError) as refusal:
         plan_for(job, gpus("H100"), 1, sizes)
     length = int(re.search(r"data\.max_length=(\d+)", str(refusal.value))[1])

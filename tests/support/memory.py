@@ -14,6 +14,7 @@ from orchestrator.engine.assignment import Assignment
 from orchestrator.planner.forecast import Forecaster
 from orchestrator.spec.events import ModelSaved, ignore
 from orchestrator.spec.hardware import Hardware
+from orchestrator.spec.plan import LongContext
 from orchestrator.tasks.prepare import encode, with_keys_from_data
 from tests.support.ranks import train_all
 from tests.support.tasks import FOCAL_LOSS
@@ -69,6 +70,7 @@ class Case(NamedTuple):
     packing: bool = False
     prefetch: bool = True
     keep_gathered: float = 0.0
+    long_context: LongContext = LongContext()
 
     @property
     def steps(self) -> int:
@@ -87,6 +89,9 @@ class Case(NamedTuple):
             "packed": self.packing,
             "no prefetch": not self.prefetch,
             f"kept {self.keep_gathered:g}": self.keep_gathered,
+            f"chunks of {self.long_context.mlp_chunk_tokens}": self.long_context.mlp_chunk_tokens,
+            f"activations on {self.long_context.offload_activations}": self.long_context.offload_activations != "none",
+            "shared sequences": self.long_context.sequence_parallel > 1,
         }
         options = [option for option, is_used in used.items() if is_used]
         split = f"{self.rows}×{self.accumulation}×{self.workers}"
@@ -114,6 +119,7 @@ def measure(case: Case, model: Path, folder: Path, capped: bool = True) -> Resul
     offloads = {"offload_optimizer": case.offload, "offload_parameters": case.offload if case.zero == 3 else "none"}
     split = {"micro_batch": case.rows, "micro_batch_tokens": 4 * case.rows * case.length, "packing": case.packing}
     gathering = {"prefetch": case.prefetch and case.zero == 3, "overlap": False, "keep_gathered": case.keep_gathered}
+    split |= case.long_context._asdict()
     plan = Plan(workers=case.workers, zero=case.zero, recompute=case.recompute, **split, **offloads, **gathering)
     plan = plan.model_copy(update={"accumulation": most_micro_batches(job.train.batch_size, sizes, plan)})
     hardware = Hardware(nodes=[describe_node(case.workers, gpus=0)])
@@ -139,6 +145,7 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
         model={"path": str(model)},
         data={name: str(path) for name, path in data.items()},
         train={"batch_size": batch, "steps": case.steps, "precision": case.precision},
+        resources={"nvme_path": str(folder / "disk")} if case.long_context.offload_activations == "nvme" else {},
         output={"path": str(folder / "run")},
     )
     return with_keys_from_data(job.replace(METHODS[case.method]).with_defaults(), ignore)

@@ -2,7 +2,7 @@
 
 from orchestrator.planner.device_profile import DeviceProfile
 from orchestrator.planner.sharding.base import Inventory, Sharding
-from orchestrator.planner.sharding.plain import Plain
+from orchestrator.planner.sharding.plain import Offloaded, Plain
 from orchestrator.planner.sharding.stage_1_and_2 import Stage1, Stage2
 from orchestrator.planner.sharding.stage_3 import Stage3
 from orchestrator.spec.plan import Plan
@@ -11,4 +11,6 @@ _BY_STAGE = (Plain, Stage1, Stage2, Stage3)
 
 
 def sharding_of(inventory: Inventory, plan: Plan, device: DeviceProfile) -> Sharding:
+    if plan.zero == 0 and plan.offload_optimizer == "cpu":
+        return Offloaded(inventory, plan, device)
     return _BY_STAGE[plan.zero](inventory, plan, device)

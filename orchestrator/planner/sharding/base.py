@@ -33,6 +33,8 @@ class Inventory:
     gradient_copies: int
     """Temporary copies of a parameter's gradient, while the optimizer updates that parameter."""
     checkpoint_bytes: int
+    state_bytes_of_each: tuple[int, ...] = ()
+    """The optimizer's state for each weight that trains."""
     gradient_itemsize: int = 4
     """The engine sums gradients in fp32."""
     master_itemsize: int = 4
@@ -47,6 +49,7 @@ class Inventory:
             state_bytes=rule.state_bytes(model),
             gradient_copies=rule.gradient_copies,
             checkpoint_bytes=rule.checkpoint_bytes(model),
+            state_bytes_of_each=rule.state_bytes_of_each(model),
         )
 
     @cached_property

@@ -29,3 +29,25 @@ class Plain(Sharding):
         if self.upcasts and accumulating and not self.device.adds_mixed_dtypes:
             return self.itemsize + self.gradient_itemsize
         return self.itemsize if self.upcasts or accumulating else 0
+
+
+class Offloaded(Plain):
+    """See `engine/backends/offloaded.py`."""
+
+    def resident(self) -> Usage:
+        return Usage(weights=super().resident().weights)
+
+    def offloaded(self) -> Usage:
+        return Usage(optimizer=super().resident().optimizer)
+
+    def update(self) -> Usage:
+        """The state of three parameters is on the device: one arrives, one is updated and one leaves."""
+        master_itemsize = self.master_itemsize if self.upcasts else 0
+        of_each = zip(self.inventory.state_bytes_of_each, self.trained, strict=True)
+        sizes = [state + master_itemsize * elements for state, elements in of_each]
+        visiting = 0
+        released = 0  # each gradient is freed after its update
+        for number, elements in enumerate(self.trained):
+            visiting = max(visiting, sum(sizes[max(0, number - 1) : number + 2]) - released)
+            released += self.gradient_itemsize * elements
+        return super().update() + Usage(optimizer=visiting)

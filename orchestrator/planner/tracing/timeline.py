@@ -43,6 +43,8 @@ class Interval:
     kernels: int = 0
     traffic_of_products: int = 0
     """The part of that which belongs to large matrix products. They read and write while they compute."""
+    offloaded: int = 0
+    """Bytes of activations that leave the device, in whole blocks."""
     storages: list[tuple[int, int]] = field(default_factory=list)
     """In order, a number for each storage that is made or freed, and its bytes. They are negative when it is freed."""
 

@@ -6,6 +6,7 @@ from orchestrator.runtime.identity import identify
 from orchestrator.spec.events import Listener, Notice, Planned
 from orchestrator.spec.hardware import Hardware, Node
 from orchestrator.spec.job import Job
+from orchestrator.spec.plan import LongContext
 from orchestrator.spec.tuning import quickest
 from orchestrator.spec.units import GIB
 from orchestrator.spec.validity import GATHERING_KEYS
@@ -32,8 +33,9 @@ def tuning_file(resolved: ResolvedJob, hardware: Hardware, workers: int) -> Tuni
     work = key_of(job.model_dump(include=_WORK), identity)  # type: ignore[arg-type]
     nodes = sorted(_rounded(node) for node in hardware.nodes)
     limits = job.resources.model_dump(include={"device_memory", "host_memory", "nvme_path"})
-    # Stored tunings are named without the keys of gathering, unless those are fixed.
-    fixed = job.plan.model_dump(exclude={key for key in GATHERING_KEYS if getattr(job.plan, key) is None})
+    # Stored tunings are named without the keys of gathering and of long context, unless those are fixed.
+    optional = (*GATHERING_KEYS, *LongContext._fields)
+    fixed = job.plan.model_dump(exclude={key for key in optional if getattr(job.plan, key) is None})
     return TuningFile(tunings_folder(job) / work, key_of(nodes, workers, limits, fixed))
 
 
