@@ -11,6 +11,7 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
+from orchestrator.spec.plan import LongContext
 from orchestrator.spec.units import MIB
 from tests.support.memory import MODELS, Case, measure
 from tests.support.tiny import save_model
@@ -99,6 +100,14 @@ CASES = [
     Case("qwen3_5_text", "full", 0, 1, 2, 256),
     Case("qwen3_5_text", "lora", 3, 2, 2, 256, packing=True),
     Case("granitemoehybrid", "lora", 0, 1, 2, 512, packing=True),
+    Case("llama", "full", 0, 1, 1, 16, precision="bf16", offload="cpu"),
+    Case("llama", "lora", 0, 1, 1, 2048, long_context=LongContext(256)),
+    Case("llama", "nf4", 0, 1, 1, 2048, recompute=1, long_context=LongContext(256, "nvme")),
+    Case("llama", "full", 0, 1, 1, 2048, recompute=1, long_context=LongContext(256, "cpu")),
+    Case("llama", "lora", 3, 2, 1, 2048, recompute=1, long_context=LongContext(256, "nvme")),
+    Case("llama", "full", 3, 2, 1, 1024, packing=True, recompute=1, long_context=LongContext(256, "nvme", 2)),
+    Case("llama", "lora", 0, 2, 1, 1024, task="dpo", packing=True, long_context=LongContext(sequence_parallel=2)),
+    Case("gpt_oss", "nf4", 0, 1, 1, 2048, recompute=1, long_context=LongContext(256, "nvme")),
 ]
 
 

@@ -27,8 +27,9 @@ PARTS = {
     "workloads": ("gpt2-chat-log", "llama2-7b-sentiment-t4", "t0-11b-ia3-rte", "mamba-2.8b-16k", "hgrn-bit-370m"),
     "peers": ("llama-3.1-8b-lora", "qwen3-8b-qlora"),
     "models": ("gpt-oss-20b", "qwen3.5-9b-text", "gemma-3-12b", "qwen3-30b-a3b"),
+    "long_context": ("qlora-100k", "all-weights"),
 }
-_ON_REQUEST = "models"  # at their real shapes they write and read 110 GiB, which the others' minutes have no room for
+_ON_REQUEST = ("models", "long_context")  # at their real shapes, each takes as many minutes as all the others
 _UNTIMED = "invariance"  # its models are tiny, so it runs beside the others
 _REPOSITORY = Path(__file__).parents[2]
 _LIBRARIES = ("torch", "triton", "transformers", "peft", "deepspeed", "ray", "bitsandbytes", "liger-kernel", "trl")
@@ -115,8 +116,8 @@ def main(words: list[str] | None = None) -> int:
         parser.error("torch finds no GPU. To try this program on the CPU, add --small (make gpu-check ARGS=--small)")
     wanted = set(arguments.only or PARTS)
     if not arguments.only and not arguments.small:
-        wanted.remove(_ON_REQUEST)
-        print(f"The part '{_ON_REQUEST}' runs on its own: add --only {_ON_REQUEST}.")
+        wanted -= set(_ON_REQUEST)
+        print(f"The parts {' and '.join(_ON_REQUEST)} run on their own: name one after --only.")
     cases = [(part, name) for part, its_cases in PARTS.items() for name in its_cases if wanted & {part, name}]
     report = Report(arguments.output, cases, arguments.small)
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "GPU_CHECK_UNSLOTH_PATH": arguments.unsloth_path}
