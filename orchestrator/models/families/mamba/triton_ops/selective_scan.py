@@ -11,6 +11,9 @@ gradient of log a[t] is g[t] * a[t] * h[t - 1]. From one token to the next it ch
     dy[t] * C[t] * (a[t] * h[t - 1])  -  (a[t + 1] * g[t + 1]) * dt[t] * x[t] * B[t]
 
 The first term needs only h, and the second only g. So one sweep forward sums the first, and one sweep back the second.
+
+The gradient of A would multiply the rounding errors of that difference by all the dt of a chunk. It comes from the
+derivative of h by A instead, which the sweep forward carries along: u[t] = a[t] * (u[t - 1] + dt[t] * h[t - 1]).
 """
 
 from typing import Any
@@ -95,7 +98,7 @@ def carry_kernel(carried_ptr, decays_ptr, chunks, width, reverse: tl.constexpr, 
 @triton.jit
 def state_sweep_kernel(
     x_ptr, dt_ptr, a_ptr, b_ptr, c_ptr, continues, starts_ptr, dy_ptr,
-    carried_ptr, decays_ptr, terms_ptr, da_ptr, dc_ptr, length, channels, states,
+    carried_ptr, decays_ptr, terms_ptr, u_ptr, da_ptr, dc_ptr, length, channels, states,
     chunk_tokens: tl.constexpr, block: tl.constexpr, padded_states: tl.constexpr,
 ):  # fmt: skip
     """All of the backward pass that needs h, and what each chunk adds to the gradient of the state before it."""
@@ -106,7 +109,7 @@ def state_sweep_kernel(
     decayed = tl.full([padded_states, block], 1.0, tl.float32)
     carried = tl.zeros([padded_states, block], tl.float32)
     da = tl.zeros([padded_states, block], tl.float32)
-    elapsed = tl.zeros([block], tl.float32)
+    u = tl.zeros([padded_states, block], tl.float32)
     for index in range(count):
         token = first + index
         x, dt = _row(x_ptr, token, channels, d), _row(dt_ptr, token, channels, d)
@@ -116,22 +119,22 @@ def state_sweep_kernel(
         decayed *= decay
         carried += decayed * read
         h *= decay
-        term = read * h
-        elapsed += dt
-        da += elapsed[None, :] * term
-        tl.store(terms_ptr + token * channels + d, tl.sum(term * a_log2, axis=0), mask=d < channels)
+        u = decay * u + dt[None, :] * h
+        da += read * u
+        tl.store(terms_ptr + token * channels + d, tl.sum(read * h * a_log2, axis=0), mask=d < channels)
         h += (dt * x)[None, :] * _row(b_ptr, token, states, n)[:, None]
         part = (token * tl.num_programs(1) + tl.program_id(1)) * states + n
         tl.store(dc_ptr + part, tl.sum(h * dy[None, :], axis=1), mask=n < states)
     tl.store(carried_ptr + own, carried, mask=in_tile)
     tl.store(decays_ptr + own, decayed, mask=in_tile)
+    tl.store(u_ptr + own, u, mask=in_tile)
     tl.store(da_ptr + own, da, mask=in_tile)
 
 
 @triton.jit
 def gradient_sweep_kernel(
     x_ptr, dt_ptr, a_ptr, b_ptr, c_ptr, continues, starts_ptr, dy_ptr,
-    carried_ptr, terms_ptr, dx_ptr, ddt_ptr, da_ptr, db_ptr, length, channels, states,
+    carried_ptr, terms_ptr, dx_ptr, ddt_ptr, db_ptr, length, channels, states,
     chunk_tokens: tl.constexpr, block: tl.constexpr, padded_states: tl.constexpr,
 ):  # fmt: skip
     """All of the backward pass that needs g, from a chunk's last token to its first."""
@@ -142,7 +145,6 @@ def gradient_sweep_kernel(
     # A chunk's last state is the next one's start. After a row's last chunk `later` is zero, so any state will do.
     to_next = tl.where((first + count) % length != 0, states * channels, 0)
     d_log = later * tl.load(starts_ptr + own + to_next, mask=in_tile, other=0.0)
-    da = tl.load(da_ptr + own, mask=in_tile, other=0.0)
     terms = tl.zeros([block], tl.float32)
     for index in range(count):
         token = first + count - 1 - index
@@ -150,7 +152,6 @@ def gradient_sweep_kernel(
         b = _row(b_ptr, token, states, n)[:, None]
         written = (dt * x)[None, :]
         d_log -= later * written * b
-        da += dt[None, :] * d_log
         terms += _row(terms_ptr, token, channels, d)
         g = later + _row(dy_ptr, token, channels, d)[None, :] * _row(c_ptr, token, states, n)[:, None]
         d_written = tl.sum(g * b, axis=0)
@@ -160,7 +161,6 @@ def gradient_sweep_kernel(
         part = (token * tl.num_programs(1) + tl.program_id(1)) * states + n
         tl.store(db_ptr + part, tl.sum(g * written, axis=1), mask=n < states)
         later = g * _decay(dt, a_log2, continues, token)
-    tl.store(da_ptr + own, da, mask=in_tile)
 
 
 def _sweep(kernel: Any, operands: list[Tensor], *others: Tensor, **options: bool) -> None:
@@ -184,12 +184,13 @@ def _forward(operands: list[Tensor], starts: Tensor, decays: Tensor, y: Tensor) 
 
 @torch.library.custom_op("orchestrator::selective_scan_backward", mutates_args=["scratch", "gradients"])
 def _backward(operands: list[Tensor], scratch: list[Tensor], gradients: list[Tensor]) -> None:
-    carried, decays, terms, parts = scratch
+    carried, decays, last_u, terms, parts = scratch
     dx, ddt, da, db, dc = gradients
-    _sweep(state_sweep_kernel, operands, carried, decays, terms, da, parts)
+    _sweep(state_sweep_kernel, operands, carried, decays, terms, last_u, da, parts)
     torch.sum(parts, dim=2, out=dc)
     _carry(carried, decays, reverse=True)
-    _sweep(gradient_sweep_kernel, operands, carried, terms, dx, ddt, da, parts)
+    da.addcmul_(carried, last_u)  # what reaches the loss through later chunks
+    _sweep(gradient_sweep_kernel, operands, carried, terms, dx, ddt, parts)
     torch.sum(parts, dim=2, out=db)
 
 
@@ -206,11 +207,12 @@ class _SelectiveScan(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, dt, a, b, c, _, starts = saved = context.saved_tensors
-        carried, decays, da = (a.new_empty(starts.shape) for _ in range(3))
+        carried, decays, last_u, da = (a.new_empty(starts.shape) for _ in range(4))
         # Each block of channels writes its own part of dB and dC. Atomic sums would differ from run to run.
         parts = a.new_empty(*x.shape[:2], triton.cdiv(x.shape[2], _CHANNELS), len(a))
         dx, ddt, db, dc = x.new_empty(x.shape), dt.new_empty(dt.shape), a.new_empty(b.shape), a.new_empty(c.shape)
-        _backward([*saved, dy.contiguous()], [carried, decays, a.new_empty(x.shape), parts], [dx, ddt, da, db, dc])
+        scratch = [carried, decays, last_u, a.new_empty(x.shape), parts]
+        _backward([*saved, dy.contiguous()], scratch, [dx, ddt, da, db, dc])
         return dx, ddt, da.sum(dim=(0, 1)), db.to(b.dtype), dc.to(c.dtype), None
 
 
