@@ -8,7 +8,7 @@ Queries are [batch, heads, tokens, width], keys and values [batch, KV heads, tok
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -208,7 +208,8 @@ def attend_causally(query: Tensor, key: Tensor, value: Tensor, options: Attentio
     outputs = []
     for number in range(len(queries)):
         seen = slice(max(0, number - earlier_blocks), number + 1)
-        block = (queries[number], keys[seen], values[seen], window, options)
+        # Inside a tuple, tensors would be kept even when the whole layer is recomputed.
+        block = (window, options, queries[number], *keys[seen], *values[seen])
         outputs.append(checkpoint(_attend_block, *block, use_reentrant=False, preserve_rng_state=options.dropout > 0))
     return _joined(outputs)
 
@@ -217,12 +218,11 @@ def _joined(outputs: list[Tensor]) -> Tensor:
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
 
-def _attend_block(
-    query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], window: int, options: AttentionOptions
-) -> Tensor:
-    """The queries are those of the last block of keys."""
+def _attend_block(window: int, options: AttentionOptions, query: Tensor, *blocks: Tensor) -> Tensor:
+    """The blocks are the keys and then the values. The queries are those of the last block of keys."""
     seen = window - 1 + query.shape[2]
-    key, value = (torch.cat(tuple(blocks), dim=2)[:, :, -seen:] for blocks in (keys, values))
+    half = len(blocks) // 2
+    key, value = (torch.cat(part, dim=2)[:, :, -seen:] for part in (blocks[:half], blocks[half:]))
     earlier_keys = key.shape[2] - query.shape[2]
     mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool)
     mask = mask.tril(earlier_keys).triu(earlier_keys - window + 1)

@@ -16,6 +16,7 @@ from orchestrator.models.loading import weightless_model
 from orchestrator.models.long_context import offload
 from orchestrator.models.long_context.chunking import set_chunking
 from orchestrator.models.long_context.offload import ActivationOffload, DiskStore, RamStore
+from orchestrator.models.network import Network
 from orchestrator.models.self_check import can_be_chunked, splittable_heads
 from tests.support.planning import bare_job, save_config
 from tests.support.published import published_config
@@ -140,3 +141,14 @@ def test_attention_dropout_on_the_cpu_forms_no_square_of_a_long_row():
     with LargestTensor() as largest:
         model(torch.randint(1, 200, (1, length)), use_cache=False).logits.sum().backward()
     assert largest.elements < length**2
+
+
+def test_a_checkpointed_layer_with_a_sliding_window_keeps_no_keys_and_values():
+    model, values = small_model("mistral", sliding_window=100).train(), []
+    use_own_attention(model)
+    network = Network(model)
+    network.recompute(1.0)
+    projection = model.model.layers[0].self_attn.v_proj
+    projection.register_forward_hook(lambda _, __, output: values.append(weakref.ref(output.untyped_storage())))
+    hidden = network.packed_hidden_states(torch.randint(1, 200, (1, 600)), torch.tensor([600]))
+    assert hidden.requires_grad and [storage() for storage in values] == [None]
