@@ -54,7 +54,7 @@ def test_a_run_leaves_the_documented_folder(tiny_job, capsys):
         (["data.train=nowhere.jsonl"], "nowhere.jsonl"),
         (["data.prompt={questoin}"], "question"),
         (["plan.zero=2", "plan.offload_parameters=cpu"], "only at ZeRO stage 3"),
-        (["plan.zero=0", "plan.offload_optimizer=cpu"], "needs ZeRO"),
+        (["plan.zero=1", "train.optimizer=muon"], "Set plan.zero to 0"),
         (["plan.offload_optimizer=nvme"], "resources.nvme_path"),
         (["plan.zero=2", "plan.offload_optimizer=cpu", "train.precision=bf16"], "would change what is learned"),
         (["model.path=./nowhere"], "there is no folder"),
@@ -86,7 +86,7 @@ def test_a_folder_that_holds_something_else_is_not_touched(tiny_job, capsys, tmp
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--help"], ["train.stpes=1"], ["data.prompt={nothing}"], ["plan.zero=0", "plan.offload_optimizer=cpu"]],
+    [["--help"], ["train.stpes=1"], ["data.prompt={nothing}"], ["plan.zero=0", "plan.offload_parameters=cpu"]],
 )
 def test_help_and_mistakes_need_no_heavy_import(tiny_job, arguments):
     command = [sys.executable, "-X", "importtime", "-m", "orchestrator", "run", job_file(tiny_job()), *arguments]

@@ -105,7 +105,7 @@ def test_dpo_has_the_loss_of_trl(task_job, task_rows, tmp_path):
     assert after.loss == pytest.approx(theirs, abs=1e-4)
 
 
-@pytest.mark.parametrize("keys", [{"plan.zero": 2}, {"plan.offload_optimizer": "cpu"}])
+@pytest.mark.parametrize("keys", [{"plan.zero": 2}, {"plan.offload_parameters": "cpu"}])
 def test_adafactor_is_refused_where_it_would_be_another_optimizer(tiny_job, train, keys):
     with pytest.raises(JobError, match="Adafactor works on whole matrices"):
         train(tiny_job({"train.optimizer": "adafactor", **keys}))

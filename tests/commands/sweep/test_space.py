@@ -55,7 +55,7 @@ def test_draws_never_repeat_and_a_longer_search_begins_alike(lengths, count, see
         ({"train.learning_rat": [1e-3]}, {}, "learning_rate"),
         ({RATE: [1e-3, 1e-4, -1.0], "train.seed": range(99)}, {"trials": 1}, f"{RATE}=-1"),
         ({"adapter.rank": [4, "big"], "adapter.type": "lora"}, {}, "adapter.rank=big"),
-        ({"plan.zero": [3, 0], "plan.offload_optimizer": ["none", "cpu"]}, {}, "needs ZeRO"),
+        ({"plan.zero": [3, 0], "plan.offload_parameters": ["none", "cpu"]}, {}, "only at ZeRO stage 3"),
         ({"data.train": ["absent.jsonl"]}, {}, "absent.jsonl"),
         ({"adapter.type": "lora", "adapter.targets": [["q_proj"], ["absent"]]}, {}, "'absent' matches no linear"),
         ({"model.path": ["./absent"]}, {}, "absent"),
