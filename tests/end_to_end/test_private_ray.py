@@ -57,7 +57,8 @@ def test_stop_ends_a_run_in_another_process_after_a_checkpoint(tiny_job, capsys)
 
 def test_a_private_ray_recovers_from_oom_calls_nobody_and_leaves_nothing(tiny_job, tiny_model, train, tmp_path):
     """One worker's limit is lowered from outside, to less than its logits need. Its peer sees a broken connection."""
-    changes = {"model.path": str(tiny_model(vocab_size=150_000)), "train.steps": 14, "data.eval": None}
+    # The steps must last until this process has acted, even on a busy machine.
+    changes = {"model.path": str(tiny_model(vocab_size=150_000)), "train.steps": 40, "data.eval": None}
     # A worker that keeps all weights gathered also keeps its freed blocks, and would never ask for more memory.
     job = tiny_job({**changes, **SHARDED, "plan.keep_gathered": 0.0, "output.checkpoint_every": 2})
     recording = Recording(tmp_path) if can_be_recorded() else None

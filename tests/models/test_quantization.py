@@ -15,7 +15,7 @@ from orchestrator.models.quantization.weight import QuantizedWeight
 from orchestrator.spec.events import Notice
 from tests.support.ranks import assign, train_all, train_here
 from tests.support.reference import mean_loss
-from tests.support.tiny import load_plain
+from tests.support.tiny import WHOLE_BLOCKS, load_plain
 
 bitsandbytes = pytest.importorskip("bitsandbytes.functional")
 
@@ -35,8 +35,6 @@ PLANS = {
     "zero3-lean": {"zero": 3, "offload_optimizer": "cpu", "offload_parameters": "cpu", "recompute": 1.0},
 }
 CASES = [("llama-lora", plan) for plan in PLANS] + [(job, "zero3") for job in list(JOBS)[1:]]
-# With AVX-512, bitsandbytes' own layers decode wrongly unless each row is whole blocks of 64.
-WHOLE_BLOCKS = {"llama": {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}, "gpt2": {"n_embd": 64}}
 TOLERANCE = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 4e-3}
 
 
@@ -86,9 +84,9 @@ def test_three_workers_learn_what_one_does(case, sharded, nf4_job):
     assert sharded[case].curve == pytest.approx(alone.curve, rel=TOLERANCE[job.train.precision])
 
 
-@pytest.mark.parametrize("family", WHOLE_BLOCKS)
-def test_adapter_gives_the_same_loss_on_transformers_own_4_bit_model(family, tiny_job, tiny_model, tiny_rows):
-    job = tiny_job(NF4_LORA | {"model.path": str(tiny_model(family, **WHOLE_BLOCKS[family]))})
+@pytest.mark.parametrize(("family", "sizes"), [("llama", WHOLE_BLOCKS), ("gpt2", {"n_embd": 64})])
+def test_adapter_gives_the_same_loss_on_transformers_own_4_bit_model(family, sizes, tiny_job, tiny_model, tiny_rows):
+    job = tiny_job(NF4_LORA | {"model.path": str(tiny_model(family, **sizes))})
     outcome = train_here(assign(job))
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
     base = load_plain(job.model.path, quantization_config=settings, dtype=torch.float32)

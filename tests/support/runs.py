@@ -25,6 +25,9 @@ def load_export(folder, job):
     card, names = Path(folder, "README.md").read_text(), {"folder": str(folder)}
     code = card.partition("```python\n")[2].partition("```")[0]
     exec(code.replace(repr(Path(job.model.path).name), repr(job.model.path)), names)
+    for module in names["model"].modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # with it, bitsandbytes rounds to bf16 on some CPUs
+            module.support_avx512bf16_for_cpu = False
     return names["model"].eval(), names["tokenizer"]
 
 

@@ -20,7 +20,7 @@ from orchestrator.engine.step import TrainStep
 from orchestrator.models import saving
 from tests.support.runs import load_export
 from tests.support.tasks import LABELS, choice_scores, class_logits
-from tests.support.tiny import byte_tokenizer, load_plain, write_rows
+from tests.support.tiny import WHOLE_BLOCKS, byte_tokenizer, load_plain, write_rows
 
 LORA = {"type": "lora", "rank": 4}
 RUNS = {
@@ -39,10 +39,12 @@ RUNS = {
 
 
 @pytest.fixture(scope="module")
-def run_of(task_job, train):
+def run_of(task_job, tiny_model, train):
     @functools.cache
     def run(name):
         task, family, keys = RUNS[name]
+        if "model.quantization" in keys:
+            keys = keys | {"model.path": str(tiny_model(family, **WHOLE_BLOCKS))}
         return train(task_job(task, {**keys, "train.learning_rate": 2e-2}, family))
 
     return run
