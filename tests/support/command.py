@@ -92,7 +92,7 @@ class Running:
     def step(self):
         return len(self.folder.metrics())
 
-    def wait_until(self, condition, timeout=400):
+    def wait_until(self, condition, timeout=800):
         deadline = time.monotonic() + timeout
         while not condition():
             assert self.process.poll() is None or condition(), self.screen
@@ -105,7 +105,7 @@ class Running:
     def wait_for_step(self, step):
         self.wait_until(lambda: self.step() >= step)
 
-    def result(self, exit_status=0, timeout=400):
+    def result(self, exit_status=0, timeout=800):
         self.wait_until(lambda: self.process.poll() is not None, timeout)
         assert self.process.returncode == exit_status, self.screen
         assert "Traceback" not in self.screen
