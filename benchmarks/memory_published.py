@@ -36,6 +36,7 @@ from orchestrator.planner.overhead import GPU_ERROR
 from orchestrator.planner.problem import PlanningProblem
 from orchestrator.planner.traced_model import Shape, TracedModel
 from orchestrator.spec.answer import Memory
+from orchestrator.spec.plan import LongContext
 from orchestrator.spec.units import GIB, format_bytes
 
 Row = dict[str, Any]
@@ -130,6 +131,7 @@ def _fixed_settings_of(row: Row) -> dict[str, Any]:
     """FSDP counts as ZeRO-3 that prefetches on streams of its own."""
     is_sharded = row["sharding"] != "none"
     return {
+        **LongContext()._asdict(),
         "zero": 3 if is_sharded else 0,
         "offload_optimizer": "cpu" if "optimizer" in row["offload"] else "none",
         "offload_parameters": "cpu" if "params" in row["offload"] else "none",
