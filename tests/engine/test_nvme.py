@@ -40,8 +40,8 @@ def test_nvme_offload_swaps_keeps_the_rule_and_resumes(tiny_job, tiny_model, tmp
         training = pool.submit(train_all, {pair: assign(tiny_job(changes), **plan) for pair, plan in plans.items()})
         while not wait([training], timeout=0.2).done:
             swapped |= {folder for folder, _, files in os.walk(tmp_path) if files}
-    assert any("optimizer" in folder for folder in swapped) and any("params" in folder for folder in swapped)
     first = training.result()
+    assert any("optimizer" in folder for folder in swapped) and any("params" in folder for folder in swapped)
     again = {
         pair: replace(assign(tiny_job(changes), **plans[pair]), resume_from=checkpoint_of(first[pair], 2))
         for pair in plans
