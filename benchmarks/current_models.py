@@ -29,6 +29,12 @@ def answer_for(architectures: Path, name: str, gpu: str, offload: str | None = N
     return orchestrator.plan(bare_job(architectures / name, keys), gpu=gpu, host_memory="32GiB")
 
 
+def verdict_of(answer: Answer) -> str:
+    if answer.tight:
+        return "tight"
+    return "fits" if answer.fits else "does not fit"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", type=Path)
@@ -37,14 +43,11 @@ def main() -> None:
     print("|---|---|---|---|--:|--:|--:|")
     for name, gpu, offload in CASES:
         answer = answer_for(architectures, name, gpu, offload)
-        verdict = "fits" if answer.fits else "does not fit"
-        if answer.tight:
-            verdict = "tight"
         memory = answer.memory
         total = f"{memory.device_bytes / GIB:.1f} of {memory.device_limit_bytes / GIB:.1f}"
         figures = f"{memory.parts['weights'] / GIB:.1f} | {total} | {answer.estimated_step_seconds:.1f}"
         plan = f"{answer.precision}, {answer.plan.describe_methods()}"
-        print(f"| {name} | {gpu} | {verdict} | {plan} | {figures} |", flush=True)
+        print(f"| {name} | {gpu} | {verdict_of(answer)} | {plan} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

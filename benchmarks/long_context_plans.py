@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import orchestrator
+from benchmarks.current_models import verdict_of
 from orchestrator.spec.answer import Answer
 from orchestrator.spec.units import GIB
 from tests.support.planning import bare_job
@@ -47,14 +48,11 @@ def main() -> None:
     print("| Method | Tokens | GPUs | Verdict | Plan | Device, GiB | RAM, GiB |\n|---|--:|---|---|---|--:|--:|")
     for case in CASES:
         answer = answer_for(architectures, case)
-        verdict = "fits" if answer.fits else "does not fit"
-        if answer.tight:
-            verdict = "tight"
         memory = answer.memory
         device = f"{memory.device_bytes / GIB:.1f} of {memory.device_limit_bytes / GIB:.1f}"
         host = f"{memory.host_bytes / GIB:.0f} of {memory.host_limit_bytes / GIB:.0f}"
         job = f"{case.method} | {case.tokens:,} | {case.gpus} × {case.gpu}"
-        print(f"| {job} | {verdict} | {answer.plan.describe_methods()} | {device} | {host} |", flush=True)
+        print(f"| {job} | {verdict_of(answer)} | {answer.plan.describe_methods()} | {device} | {host} |", flush=True)
 
 
 if __name__ == "__main__":
