@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.engine.optimizers import adamw
 from orchestrator.engine.optimizers.base import (
     StateTensor,
     UpdateRule,
@@ -66,10 +67,10 @@ def _build(tensors: Mapping[str, torch.Tensor], train: TrainSpec) -> list[torch.
     return parts
 
 
-def _state(name: str, shape: torch.Size) -> dict[str, StateTensor]:
+def _state(name: str, shape: torch.Size) -> Mapping[str, StateTensor]:
     if _is_orthogonalized(name, shape):
         return {"momentum_buffer": StateTensor()}
-    return {"exp_avg": StateTensor(), "exp_avg_sq": StateTensor()}
+    return adamw.UPDATE_RULE.state(name, shape)
 
 
 UPDATE_RULE = UpdateRule(_build, _state, gradient_copies=3)

@@ -48,8 +48,6 @@ class SequenceGroup:
 
     def joined(self, own: Tensor) -> Tensor:
         """Takes this worker's [1, tokens, features], and gives the whole row's, with any padding."""
-        if self.size == 1:
-            return own
         before = self.rank * own.shape[1]
         after = (self.size - 1) * own.shape[1] - before
         return self.summed(functional.pad(own, (0, 0, before, after)))
