@@ -27,11 +27,10 @@ from tests.support.quantized import FORMS, change_config, save_quantized
 from tests.support.ranks import assign, checkpoint_of, train_all, train_here
 from tests.support.reference import mean_loss, reference_curve
 from tests.support.runs import load_export
+from tests.support.tiny import WHOLE_BLOCKS
 
 CPU = torch.device("cpu")
 LORA = {"type": "lora", "rank": 4}
-# With AVX-512, bitsandbytes' own layers dequantize wrongly unless each row is whole blocks of 64.
-WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 128}
 DENSE = [
     ("qwen3", "nf4-unsloth"),
     ("qwen3", "fp4"),

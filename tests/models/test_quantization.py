@@ -84,7 +84,7 @@ def test_three_workers_learn_what_one_does(case, sharded, nf4_job):
     assert sharded[case].curve == pytest.approx(alone.curve, rel=TOLERANCE[job.train.precision])
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("llama", WHOLE_BLOCKS), ("gpt2", {"n_embd": 64})])
+@pytest.mark.parametrize(("family", "sizes"), [("llama", WHOLE_BLOCKS | {"head_dim": 16}), ("gpt2", {"n_embd": 64})])
 def test_adapter_gives_the_same_loss_on_transformers_own_4_bit_model(family, sizes, tiny_job, tiny_model, tiny_rows):
     job = tiny_job(NF4_LORA | {"model.path": str(tiny_model(family, **sizes))})
     outcome = train_here(assign(job))

@@ -75,7 +75,7 @@ CONFIGS = {
 }
 # A Llama whose activations are large enough to break a memory cap.
 # With AVX-512, bitsandbytes' own layers decode wrongly unless each row is whole blocks of 64.
-WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 128}
 WIDE = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 4}
 
 

@@ -44,7 +44,7 @@ def run_of(task_job, tiny_model, train):
     def run(name):
         task, family, keys = RUNS[name]
         if "model.quantization" in keys:
-            keys = keys | {"model.path": str(tiny_model(family, **WHOLE_BLOCKS))}
+            keys = keys | {"model.path": str(tiny_model(family, head_dim=16, **WHOLE_BLOCKS))}
         return train(task_job(task, {**keys, "train.learning_rate": 2e-2}, family))
 
     return run
