@@ -25,7 +25,7 @@ PARTS = {
     "kernels": ("kernels",),
     "invariance": ("plans", "recovery"),
     "workloads": ("gpt2-chat-log", "llama2-7b-sentiment-t4", "t0-11b-ia3-rte", "mamba-2.8b-16k", "hgrn-bit-370m"),
-    "peers": ("llama-3.1-8b-lora", "qwen3-8b-qlora"),
+    "peers": ("llama-3.1-8b-lora", "qwen3-8b-qlora", "llama-3.1-8b-shared-prefix"),
     "models": ("gpt-oss-20b", "qwen3.5-9b-text", "gemma-3-12b", "qwen3-30b-a3b"),
     "long_context": ("qlora-100k", "all-weights"),
 }

@@ -14,8 +14,10 @@ TOLERANCE = 3e-2
 """Of loss and gradient norm at any step: that of the tests in bf16."""
 
 PLANS = (
-    {"zero": 0, "packing": True},
+    {"zero": 0, "packing": True, "share_prefixes": False},
     {"zero": 0, "packing": False, "micro_batch": 1, "recompute": 1.0},
+    {"zero": 0, "share_prefixes": True},
+    {"zero": 3, "share_prefixes": True, "recompute": 1.0},
     {"zero": 1, "offload_optimizer": "cpu"},
     {"zero": 2, "micro_batch": 2},
     {"zero": 3, "keep_gathered": 0.5},
@@ -44,7 +46,7 @@ torch.nn.modules.module.register_module_forward_pre_hook(exhaust)
 
 def check(name: str, folder: Path) -> Iterator[dict[str, Any]]:
     has_bf16 = device().type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
-    rows = [{"prompt": text(3 + 7 * (n % 5), n), "completion": text(2 + 9 * (n % 3), -n)} for n in range(24)]
+    rows = [{"prompt": text(3 + 7 * (n % 5), n % 4), "completion": text(2 + 9 * (n % 3), -n)} for n in range(24)]
     job = orchestrator.Job(
         task="sft",
         model={"path": save_model("llama-3.1-8b", folder, tiny=True)},

@@ -89,13 +89,13 @@ def train(peer, order, rows, recompute, folder):
     trainer = trl.SFTTrainer(
         model=load_with_unsloth(job, recompute) if peer == "unsloth" else load_with_peft(job),
         args=arguments,
-        train_dataset=datasets.Dataset.from_dict({"input_ids": order["rows"]}),
+        train_dataset=datasets.Dataset.from_list(order["rows"]),
         processing_class=transformers.AutoTokenizer.from_pretrained(job["model"]["path"]),
         callbacks=[Stopwatch()],
     )
     trainer.train()
     steps = [line for line in trainer.state.log_history if "grad_norm" in line]
-    timed_tokens = sum(map(len, order["rows"][job["train"]["batch_size"] :]))
+    timed_tokens = sum(len(row["input_ids"]) for row in order["rows"][job["train"]["batch_size"] :])
     return {
         "micro_batch": rows,
         "gradient_checkpointing": recompute,
@@ -110,6 +110,7 @@ def main(peer, folder):
     # With several GPUs in sight, Trainer would spread the batch over them.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    os.environ["USE_HUB_KERNELS"] = "NO"  # transformers would download them
     importlib.import_module(peer)
     order = json.loads((folder / "order.json").read_text())
     for setting in SETTINGS:

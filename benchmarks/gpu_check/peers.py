@@ -13,15 +13,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from benchmarks.gpu_check.case import SMALL
-from benchmarks.gpu_check.inputs import save_blocks, save_model
-from benchmarks.gpu_check.training import STEPS, measured, planned
+from benchmarks.gpu_check.inputs import save_blocks, save_model, save_rows, text
+from benchmarks.gpu_check.training import measured, planned
 from orchestrator import Job
 from orchestrator.data.batches import step_batch
 from orchestrator.data.examples import Examples
 from orchestrator.engine.assignment import Assignment
 
 _SMALL_LENGTH, _SMALL_BATCH = 32, 4
+_STEPS = 3
 
 
 class Contest(NamedTuple):
@@ -30,13 +33,16 @@ class Contest(NamedTuple):
     dropout: float
     length: int
     batch_size: int
-    published_tokens_per_second: int
+    published_tokens_per_second: int | None
     """On an H100."""
+    common_share: float = 0.0
+    """Of each example's tokens, so many are a prompt that all have. Half of the others are trained."""
 
 
 CONTESTS = {
     "llama-3.1-8b-lora": Contest("llama-3.1-8b", "none", 0.1, 4096, 32, 12_473),
     "qwen3-8b-qlora": Contest("qwen3-8b", "nf4", 0.0, 2048, 8, 9_400),
+    "llama-3.1-8b-shared-prefix": Contest("llama-3.1-8b", "none", 0.0, 2048, 32, None, common_share=0.75),
 }
 
 
@@ -44,11 +50,11 @@ def check(name: str, folder: Path) -> Iterator[dict[str, Any]]:
     contest = CONTESTS[name]
     length, batch_size = (_SMALL_LENGTH, _SMALL_BATCH) if SMALL else (contest.length, contest.batch_size)
     job = Job(
-        task="text",
+        task="sft" if contest.common_share else "text",
         model={"path": save_model(contest.model, folder), "quantization": contest.quantization},
         adapter={"type": "lora", "rank": 16, "alpha": 32, "dropout": contest.dropout},
-        data={"train": save_blocks(STEPS * batch_size, length, folder), "max_length": length},
-        train={"batch_size": batch_size, "steps": STEPS, "learning_rate": 1e-4, "precision": "bf16"},
+        data={"train": _save_data(contest, _STEPS * batch_size, length, folder), "max_length": length},
+        train={"batch_size": batch_size, "steps": _STEPS, "learning_rate": 1e-4, "precision": "bf16"},
         output={"path": str(folder / "run")},
     )
     job = job.replace({"train.warmup": 0, "train.schedule": "constant"})
@@ -70,6 +76,15 @@ def check(name: str, folder: Path) -> Iterator[dict[str, Any]]:
         yield result | {"status": "passed" if is_right else "failed", "summary": f"{', '.join(words)}."}
 
 
+def _save_data(contest: Contest, count: int, length: int, folder: Path) -> str:
+    if not contest.common_share:
+        return save_blocks(count, length, folder)
+    common = text(int(contest.common_share * length), seed=0)
+    half = (length - len(common)) // 2
+    rows = [{"prompt": common + text(half, seed), "completion": text(half - 1, -seed)} for seed in range(1, count + 1)]
+    return save_rows(rows, folder)
+
+
 def _has_learned(figures: dict[str, Any]) -> bool:
     """A trainer whose gradients are zero is fast, and its figure means nothing."""
     return all(math.isfinite(norm) and norm > 0 for norm in figures["gradient_norms"])
@@ -77,8 +92,11 @@ def _has_learned(figures: dict[str, Any]) -> bool:
 
 def _write_order(assignment: Assignment, folder: Path) -> None:
     job, examples = assignment.job, Examples(assignment.data.train.shards)
-    indices = [index for step in range(1, STEPS + 1) for index in step_batch(job.train, len(examples), step)]
-    rows = [examples[int(index)]["input_ids"].tolist() for index in indices]
+    indices = [index for step in range(1, _STEPS + 1) for index in step_batch(job.train, len(examples), step)]
+    rows = []
+    for example in map(examples.__getitem__, indices):
+        labels = np.where(example["trained"], example["input_ids"], -100)
+        rows.append({"input_ids": example["input_ids"].tolist(), "labels": labels.tolist()})
     (folder / "order.json").write_text(json.dumps({"job": job.model_dump(mode="json"), "rows": rows}))
 
 

@@ -90,7 +90,7 @@ def _train(rank: int, assignment: Assignment, kind: str, folder: Path) -> None:
             notices.append(event.message)
         if isinstance(event, Stepped):
             steps.append(event.model_dump())
-        if len(steps) == STEPS:
+        if len(steps) == assignment.job.train.steps:
             (folder / "steps.json").write_text(json.dumps([steps, notices]))
             if plan.workers == 1:  # only rank 0 hears of steps, so several have to run to their end together
                 raise _EnoughError

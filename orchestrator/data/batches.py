@@ -10,8 +10,11 @@ import numpy as np
 
 from orchestrator.data.examples import Sizes
 from orchestrator.data.packing import hard_packs, packs
+from orchestrator.data.sharing import SortedExamples
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.train import TrainSpec
+
+_SAMPLED_EXAMPLES = 256
 
 
 class MicroBatch(NamedTuple):
@@ -27,6 +30,12 @@ def step_batch(train: TrainSpec, examples: int, step: int) -> list[int]:
     return _epoch_order(train.seed, epoch, examples)[start : start + train.batch_size].tolist()
 
 
+def sampled_batches(train: TrainSpec, examples: int) -> list[list[int]]:
+    """Returns the first few global batches, which stand for all in estimates."""
+    steps = max(1, min(_SAMPLED_EXAMPLES, examples) // train.batch_size)
+    return [step_batch(train, examples, step + 1) for step in range(steps)]
+
+
 @lru_cache(maxsize=1)
 def _epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
     # RandomState, unlike Generator, gives the same numbers in every NumPy release.
@@ -39,8 +48,14 @@ def split_batch(indices: Sequence[int], sizes: Sizes, plan: Plan) -> list[list[M
     Neighbouring ranks that share their sequences get the same ones.
     """
     longest_first = sorted(indices, key=lambda index: -padded_tokens([index], sizes))
-    shares = _balanced(longest_first, sizes, plan.data_parallel)
-    by_group = [_micro_batches_of(share, sizes, plan) for share in shares]
+    if plan.share_prefixes:
+        by_group = [
+            list(map(MicroBatch, share.packs(plan.micro_batch, plan.micro_batch_tokens)))
+            for share in SortedExamples.of(indices, sizes).shares(plan.data_parallel)
+        ]
+    else:
+        shares = _balanced(longest_first, sizes, plan.data_parallel)
+        by_group = [_micro_batches_of(share, sizes, plan) for share in shares]
     filler = MicroBatch(longest_first[-1:], filler=True)
     most = max(map(len, by_group))
     return [batches + [filler] * (most - len(batches)) for batches in by_group for _ in range(plan.sequence_parallel)]
@@ -85,9 +100,43 @@ def real_tokens(indices: list[int], sizes: Sizes) -> int:
 
 
 def computed_tokens(indices: list[int], sizes: Sizes, plan: Plan) -> int:
+    if plan.share_prefixes:
+        return SortedExamples.of(indices, sizes).computed_tokens
     if plan.packing:
         return real_tokens(indices, sizes)
     return padded_tokens(indices, sizes)
+
+
+class Load(NamedTuple):
+    """The means over the sampled steps."""
+
+    micro_batches: float
+    """Of each rank."""
+    tokens: float
+    """Those that the busiest rank computes."""
+    saved: float
+    """The share of the examples' own tokens that no rank computes. Padding makes it negative."""
+
+
+def sampled_load(train: TrainSpec, sizes: Sizes, plan: Plan) -> Load:
+    batches = sampled_batches(train, len(sizes))
+    micro_batches = busiest = computed = 0
+    for batch in batches:
+        by_group = split_batch(batch, sizes, plan)[:: plan.sequence_parallel]
+        work = [[computed_tokens(part.indices, sizes, plan) for part in parts] for parts in by_group]
+        is_filler = [[part.filler for part in parts] for parts in by_group]
+        micro_batches += len(by_group[0])
+        busiest += max(map(sum, work))
+        computed += int(np.where(is_filler, 0, work).sum())
+    saved = 1 - computed / sum(real_tokens(batch, sizes) for batch in batches)
+    return Load(micro_batches / len(batches), busiest / len(batches), saved)
+
+
+def share_in_common_prefixes(train: TrainSpec, sizes: Sizes) -> float:
+    """Returns the share of a step's tokens that need no computing if the whole step is one tree."""
+    batches = sampled_batches(train, len(sizes))
+    computed = sum(SortedExamples.of(batch, sizes).computed_tokens for batch in batches)
+    return 1 - computed / sum(real_tokens(batch, sizes) for batch in batches)
 
 
 def longest_example(sizes: Sizes) -> int:
@@ -98,7 +147,10 @@ def most_micro_batches(batch_size: int, sizes: Sizes, plan: Plan) -> int:
     """Returns a bound on the micro-batches that one rank runs in a step: its gradient accumulation."""
     widest = int(sizes.length.max() + sizes.target_length.max())
     rows = max(1, min(plan.micro_batch, plan.micro_batch_tokens // widest))
-    return math.ceil(math.ceil(min(batch_size, len(sizes)) / plan.data_parallel) / rows)
+    share = math.ceil(min(batch_size, len(sizes)) / plan.data_parallel)
+    if plan.share_prefixes and share > rows:  # relatives stay together, so only of any two packs is one nearly full
+        return min(share, 2 * share // (rows + 1) + 1)
+    return math.ceil(share / rows)
 
 
 def worst_micro_batch(batch_size: int, sizes: Sizes, plan: Plan) -> list[int]:
@@ -110,8 +162,11 @@ def hard_micro_batches(batch_size: int, sizes: Sizes, plan: Plan) -> list[list[i
     """Returns the micro-batches that might need the most memory.
 
     They are those with the most padded tokens, which comes first, with the longest rows and with the most rows.
+    Where prefixes are shared, they are to be run as the hardest tree that the plan's budget allows.
     """
     most_rows = min(plan.micro_batch, math.ceil(min(batch_size, len(sizes)) / plan.data_parallel))
+    if plan.share_prefixes:
+        return hard_packs(sizes, most_rows, most_rows * int(sizes.unpadded.max()))
     if plan.packing:
         return hard_packs(sizes, most_rows, plan.micro_batch_tokens)
     ascending = np.sort(sizes.length + sizes.target_length)

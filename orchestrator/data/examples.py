@@ -40,6 +40,13 @@ def tokens_in(batch: pa.RecordBatch) -> np.ndarray:
     return np.sum([np.diff(side.offsets.to_numpy()) for side in sides], axis=0)
 
 
+def sequences_of(example: Example) -> list[np.ndarray]:
+    """Returns the tokens of each sequence that a decoder reads for the example."""
+    if SEQUENCES in example and "target_ids" not in example:
+        return np.split(example["input_ids"], np.cumsum(example[SEQUENCES])[:-1])
+    return [example["input_ids"]]
+
+
 @dataclass(frozen=True)
 class Sizes:
     """All that batching needs to know, with one entry for each example."""

@@ -7,19 +7,25 @@ from orchestrator.data.examples import Sizes
 
 def packs(longest_first: list[int], lengths: np.ndarray, rows: int, budget: int) -> list[list[int]]:
     """Packs by first fit decreasing, with at most `rows` examples and `budget` tokens in a pack."""
+    made = first_fit(lengths[longest_first].tolist(), [1] * len(longest_first), rows, budget)
+    return [[longest_first[number] for number in numbers] for numbers in made]
+
+
+def first_fit(tokens: list[int], examples: list[int], rows: int, budget: int) -> list[list[int]]:
+    """Puts each item, of so many tokens and examples, into the first pack with room for it. Returns their numbers."""
     made: list[list[int]] = []
-    room = np.full(len(longest_first), budget)
-    for index in longest_first:
-        has_room = room[: len(made)] >= lengths[index]
+    free_tokens = np.full(len(tokens), budget)
+    free_rows = np.full(len(tokens), rows)
+    for item, (own_tokens, own_rows) in enumerate(zip(tokens, examples, strict=True)):
+        has_room = (free_tokens[: len(made)] >= own_tokens) & (free_rows[: len(made)] >= own_rows)
         if has_room.any():
             number = int(has_room.argmax())
         else:
             number = len(made)
             made.append([])
-        made[number].append(index)
-        room[number] -= lengths[index]
-        if len(made[number]) >= rows:
-            room[number] = -1
+        made[number].append(item)
+        free_tokens[number] -= own_tokens
+        free_rows[number] -= own_rows
     return made
 
 

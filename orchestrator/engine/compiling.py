@@ -27,7 +27,7 @@ def compile_layers(job: Job, train_step: TrainStep, examples: Examples, emit: Li
     try:
         worst = worst_micro_batch(job.train.batch_size, examples.sizes, train_step.plan)
         bare = replace(train_step, backend=cast(Backend, ForwardOnly(network)))  # DeepSpeed would expect a whole step
-        loss = bare.training_loss_sum(train_step.training_batch(worst, examples))
+        loss = bare.training_loss_sum(train_step.collate_hardest(worst, examples))
         torch.autograd.grad(loss, list(network.trainable().values()), allow_unused=True)
     except TorchDynamoException as failure:
         fault = first_words(failure)

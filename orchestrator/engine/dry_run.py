@@ -37,7 +37,7 @@ def dry_run(job: Job, train_step: TrainStep, examples: Examples, emit: Listener)
 
 def dry_step(train_step: TrainStep, examples: Examples, micro_batches: list[list[int]]) -> None:
     for indices in micro_batches:
-        batch = train_step.training_batch(indices, examples)
+        batch = train_step.collate_hardest(indices, examples)
         train_step.backend.backward(train_step.training_loss_sum(batch) * 0, loss_scale=1.0)
     train_step.backend.step(learning_rate=0.0, loss_scale=1.0)
 

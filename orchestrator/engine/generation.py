@@ -32,7 +32,7 @@ def generate(
 ) -> Iterator[tuple[int, list[int]]]:
     """Yields this rank's answers, without their stop tokens, each with the index of its example."""
     config = train_step.backend.network.model.config
-    padded = replace(train_step, plan=train_step.plan.model_copy(update={"packing": False, "sequence_parallel": 1}))
+    padded = replace(train_step, plan=train_step.plan.padded)
     padding_side: Literal["left", "right"] = "right" if config.is_encoder_decoder else "left"
     for budget, indices in _by_token_budget(prompts, new_tokens, config).items():
         settings = _greedy(budget, sorted(stops), getattr(config, "decoder_start_token_id", None))

@@ -32,20 +32,22 @@ class ForwardOnly:
 
 
 def frozen_train_step(
-    loader: ModelLoader, job: Job, device: torch.device, rows: int, emit: Listener = ignore
+    loader: ModelLoader, job: Job, device: torch.device, plan: Plan, emit: Listener = ignore
 ) -> TrainStep:
     """Loads the model with the kernels that a worker would get. It does not insist on mamba-ssm, as a run may have."""
     network = loader.load(device)
     ranks = Ranks(device)
-    plan = batches_of(rows)
     if job.plan.kernels == "reference":
         plan = plan.model_copy(update={"kernels": "reference"})
     KernelChoice(plan, ranks, loader.dtype, emit).equip(network)
-    return TrainStep(objective_for(job, loader.model.config), cast(Backend, ForwardOnly(network)), plan, ranks)
+    network.recompute(0)
+    task = objective_for(job, loader.model.config, plan.packing)
+    return TrainStep(task, cast(Backend, ForwardOnly(network)), plan, ranks)
 
 
-def batches_of(rows: int) -> Plan:
-    return Plan(micro_batch=rows, micro_batch_tokens=rows * _TOKENS_OF_A_ROW)
+def batches_of(rows: int, share_prefixes: bool = False) -> Plan:
+    tokens = rows * _TOKENS_OF_A_ROW
+    return Plan(micro_batch=rows, micro_batch_tokens=tokens, packing=share_prefixes, share_prefixes=share_prefixes)
 
 
 def predictions(train_step: TrainStep, examples: Examples) -> Iterator[tuple[int, list[float]]]:

@@ -11,7 +11,7 @@ from orchestrator.models.kernel_api.kernel import Kernel, Setting
 from orchestrator.models.kernel_api.self_check import Probe
 from orchestrator.models.kernels.table import candidates, features_of, install, optional_kernels
 from orchestrator.models.network import Network
-from orchestrator.models.self_check import prepare_for_packing
+from orchestrator.models.self_check import can_skip_unread, prepare_for_packing
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Listener, Notice
 from orchestrator.spec.kernels import INSTALL_FUSED
@@ -32,6 +32,7 @@ class KernelChoice:
         prepare_for_packing(network.model)
         if self.plan.kernels == "reference":
             return []
+        network.skips_unread = can_skip_unread(network.model)
         chosen = []
         for rivals in candidates(network, Setting.of(self.plan), self._common_features()):
             if kernel := self._best_of(rivals, network):

@@ -79,7 +79,7 @@ def _hardest_steps(train_step: TrainStep, examples: Examples, batch_size: int) -
 def _hardest_evaluation(train_step: TrainStep, examples: Examples) -> None:
     with evaluating(train_step.backend.network):
         for indices in hard_micro_batches(len(examples), examples.sizes, train_step.plan):
-            train_step.loss_sum(train_step.task.collate([examples[index] for index in indices]))
+            train_step.loss_sum(train_step.collate_hardest(indices, examples))
 
 
 def _tokens_per_second(train_step: TrainStep, examples: Examples, train: TrainSpec, steps: int) -> float:

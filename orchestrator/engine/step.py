@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,11 +14,12 @@ from orchestrator.engine.backends.base import Backend, Result
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.schedule import shrink_loss_scale
 from orchestrator.models.network import Network
+from orchestrator.models.packed import to_device
 from orchestrator.models.seeded import derived_seed
 from orchestrator.spec.events import Progress
 from orchestrator.spec.plan import Plan
 from orchestrator.tasks.balancing import training_batch, training_loss_sum
-from orchestrator.tasks.base import LENGTHS, Batch, Objective
+from orchestrator.tasks.base import ROW, Batch, Objective, as_hardest_tree
 
 
 class PreparedBatch(NamedTuple):
@@ -44,19 +45,34 @@ class TrainStep:
 
     def run(self, compute: Callable[[Network, Batch], Result], batch: Batch) -> Result:
         """Copies the batch to the device, and runs a forward pass on it."""
-        on_device = dict(batch)
-        for name, tensor in batch.items():
-            if name != LENGTHS:  # Python reads these, and would have to wait for a GPU
-                on_device[name] = tensor.to(self.ranks.device, non_blocking=True)
+        device = self.ranks.device
+        on_device: Batch = {name: to_device(tensor, device) for name, tensor in batch.items() if name != ROW}
+        if ROW in batch:
+            on_device[ROW] = replace(batch[ROW], device=device)
         return self.backend.run(lambda network: compute(network, on_device))
 
     def loss_sum(self, batch: Batch) -> torch.Tensor:
         return self.run(self.task.loss_sum, batch)
 
-    def training_batch(self, indices: Sequence[int], examples: Examples) -> Batch:
-        """Collates a micro-batch for `training_loss_sum`."""
-        weights = (self.task.weight(examples.sizes, [index]) for index in indices)
-        return training_batch(self.task, self.backend.network, [examples[index] for index in indices], weights)
+    def collate(self, indices: Sequence[int], examples: Examples) -> Batch:
+        """Collates a micro-batch: while the network is in training, for `training_loss_sum`."""
+        network = self.backend.network
+        chosen = [examples[index] for index in indices]
+        if network.training:
+            weights = (self.task.weight(examples.sizes, [index]) for index in indices)
+            batch = training_batch(self.task, network, chosen, weights)
+        else:
+            batch = self.task.collate(chosen)
+        if self.plan.share_prefixes:
+            batch[ROW] = batch[ROW].sharing_prefixes()
+        return batch
+
+    def collate_hardest(self, indices: Sequence[int], examples: Examples) -> Batch:
+        """Collates one of `hard_micro_batches`, to try its memory."""
+        batch = self.collate(indices, examples)
+        if self.plan.share_prefixes:
+            return as_hardest_tree(batch, self.plan.micro_batch_tokens, int(examples.sizes.unpadded[indices].max()))
+        return batch
 
     def training_loss_sum(self, batch: Batch) -> torch.Tensor:
         """Gives the task's loss sum, and with it a mixture's balancing loss."""
@@ -70,7 +86,7 @@ class TrainStep:
         Of ranks that share their sequences, only the first yields anything.
         """
         for micro_batch in self.micro_batches(indices, examples):
-            result = self.run(compute, self.task.collate([examples[index] for index in micro_batch.indices]))
+            result = self.run(compute, self.collate(micro_batch.indices, examples))
             if not micro_batch.filler and self.ranks.sequence_group.rank == 0:
                 yield micro_batch.indices, result
 
@@ -80,11 +96,8 @@ class TrainStep:
         global_weight = self.task.weight(examples.sizes, indices) * self.plan.sequence_parallel
         prepared = []
         for micro_batch in self.micro_batches(indices, examples):
-            batch = self.training_batch(micro_batch.indices, examples)
-            if self.ranks.device.type == "cuda":
-                batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
             factor = 0 if micro_batch.filler else 1 / global_weight
-            prepared.append(PreparedBatch(batch, factor))
+            prepared.append(PreparedBatch(self.collate(micro_batch.indices, examples), factor))
         return prepared
 
     def step(

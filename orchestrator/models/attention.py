@@ -74,9 +74,8 @@ def unpacked_inputs(model: PreTrainedModel, input_ids: Tensor) -> dict[str, Any]
     return {"input_ids": input_ids, "attention_mask": _no_mask(input_ids)}
 
 
-def packed_inputs(model: PreTrainedModel, input_ids: Tensor, lengths: Tensor, attend: Attend) -> dict[str, Any]:
-    """Gives the model's arguments for one row, [1, tokens], that holds examples of these lengths."""
-    packed = Packed.of(lengths, input_ids.device)
+def packed_inputs(model: PreTrainedModel, input_ids: Tensor, packed: Packed, attend: Attend) -> dict[str, Any]:
+    """Gives the model's arguments for one packed row, [1, tokens]."""
     if own_inputs := family_of(model.config).packed_inputs:
         return {"input_ids": input_ids, **own_inputs(packed)}
     return {
@@ -111,7 +110,7 @@ def _mask(**arguments: Any) -> Tensor | None:
         return sdpa_mask(**arguments)
     is_token = arguments.get("attention_mask")
     if is_token is None:
-        is_token = torch.ones(arguments["batch_size"], tokens, device=arguments.get("device"))
+        return _no_mask(torch.empty(0, device=arguments.get("device")))
     return is_token.to(torch.uint8)[:, None, None]
 
 
@@ -136,7 +135,7 @@ def _attention(
     elif attention_mask is not None and attention_mask.dtype == torch.uint8:
         outputs = _attend_without_padding(query, key, value, attention_mask[:, 0, 0], options)
     else:  # transformers has put padding, window and chunks into the mask
-        outputs = _attend_under_mask(query, key, value, attention_mask, options)
+        outputs = attend_under_mask(query, key, value, attention_mask, options)
     if outputs.shape[-1] > value_width:
         outputs = outputs[..., :value_width].contiguous()
     return outputs, None
@@ -200,7 +199,7 @@ def attend_causally(query: Tensor, key: Tensor, value: Tensor, options: Attentio
     # With dropout, torch's attention on the CPU writes all scores out.
     is_quadratic = options.softcap or (options.dropout and query.is_cpu and tokens > _MOST_TOKENS_IN_A_SQUARE)
     if window == tokens and not is_quadratic:
-        return _attend_under_mask(query, key, value, None, options)
+        return attend_under_mask(query, key, value, None, options)
     # A block's mask and scores are computed again in the backward pass, so that only one block's are ever in memory.
     # Keys are split too, as the gradient of each slice of them would have the size of all.
     queries, keys, values = (heads.split(_QUERIES_IN_A_BLOCK, dim=2) for heads in (query, key, value))
@@ -226,10 +225,10 @@ def _attend_block(window: int, options: AttentionOptions, query: Tensor, *blocks
     earlier_keys = key.shape[2] - query.shape[2]
     mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool)
     mask = mask.tril(earlier_keys).triu(earlier_keys - window + 1)
-    return _attend_under_mask(query, key, value, mask[None, None], options)
+    return attend_under_mask(query, key, value, mask[None, None], options)
 
 
-def _attend_under_mask(
+def attend_under_mask(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: AttentionOptions
 ) -> Tensor:
     """The mask is [batch or 1, 1, queries, keys], and true where a query sees a key.

@@ -12,10 +12,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from orchestrator.models.attention import attend_one_by_one, packed_inputs, part_of_row, unpacked_inputs
 from orchestrator.models.heads import is_classifier
+from orchestrator.models.last_layer import skipping_unread
 from orchestrator.models.long_context.chunking import chunkable_modules
 from orchestrator.models.long_context.offload import ActivationOffload, Store
 from orchestrator.models.long_context.sequence import SequenceGroup
+from orchestrator.models.packed import Packed, PackedRow, to_device
 from orchestrator.models.scorer import TokenScorer
+from orchestrator.models.tree_attention import attend_in_tree
 
 Result = TypeVar("Result")
 
@@ -31,6 +34,8 @@ class Network(nn.Module):
         """It takes effect at the next call of `recompute`."""
         self.activation_store: Store | None = None
         """Likewise. The inputs of recomputed layers wait there."""
+        self.skips_unread = False
+        """Likewise. The last layer then leaves out the tokens of a packed row that the task does not read."""
         self.sequence_group = SequenceGroup()
         """The workers that share each packed row."""
         if not self.classifies:
@@ -59,24 +64,30 @@ class Network(nn.Module):
             return self.model.base_model(**inputs, use_cache=False)[0]
         return self.without_head(any_input.new_zeros(1), inputs)[0]
 
-    def packed_hidden_states(self, input_ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        """Does the same for one row, [1, tokens], that holds examples of these lengths."""
-        own = self.own_hidden_states(input_ids, lengths)
-        if self.sequence_group.size == 1:
-            return own
-        return self.sequence_group.joined(own)[:, : input_ids.shape[1]]
+    def packed_hidden_states(self, row: PackedRow) -> torch.Tensor:
+        """Does the same for a packed row. It gives those of the tokens that the task reads: [tokens, hidden size]."""
+        hidden = self.own_hidden_states(row)
+        if self.sequence_group.size > 1:
+            hidden = self.sequence_group.joined(hidden)
+        return hidden.squeeze(0).index_select(0, to_device(row.places_of(row.read), row.device))
 
-    def own_hidden_states(self, input_ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        """Gives those of this worker's part of a packed row, which is all of it without sequence parallelism."""
+    def own_hidden_states(self, row: PackedRow) -> torch.Tensor:
+        """Gives [1, tokens, hidden size] for this worker's part of a row: without sequence parallelism, all of it."""
         group = self.sequence_group
         if group.size == 1:
-            return self.hidden_states(**packed_inputs(self.model, input_ids, lengths, self.attend))
-        inputs = packed_inputs(self.model, input_ids, group.padded(lengths), partial(group.attend, self.attend))
+            attend = self.attend if row.tree is None else self.attend_in_tree
+            return self.hidden_states(**packed_inputs(self.model, row.input_ids(), row.layout(), attend))
+        layout = Packed.of(group.padded(torch.from_numpy(row.lengths)), row.device)
+        inputs = packed_inputs(self.model, row.input_ids(), layout, partial(group.attend, self.attend))
         return self.hidden_states(**part_of_row(inputs, group.own_part))
 
     def attend(self, *operands: Any) -> torch.Tensor:
         """Attends within each packed example. A kernel may take its place."""
         return attend_one_by_one(*operands)
+
+    def attend_in_tree(self, *operands: Any) -> torch.Tensor:
+        """Does the same where examples share their prefixes."""
+        return attend_in_tree(*operands)
 
     def class_logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         """Gives a classifier's logits, [batch, labels] in fp32, for texts that are padded on the right."""
@@ -103,7 +114,7 @@ class Network(nn.Module):
         return marked or [module for module in self.model.modules() if type(module).__name__ in blocks]
 
     def chunkable_modules(self) -> list[nn.Module]:
-        return chunkable_modules(self.model, self.layers())
+        return chunkable_modules(self.layers())
 
     def recompute(self, share: float) -> None:
         """Sets gradient checkpointing on this share of the layers. The last ones give their memory back soonest."""
@@ -112,6 +123,8 @@ class Network(nn.Module):
             vars(layer).pop("forward", None)
             if self.is_compiled:
                 layer.forward = torch.compile(layer.forward, dynamic=True)
+        if self.skips_unread and not self.is_compiled:
+            layers[-1].forward = skipping_unread(layers[-1], layers[-1].forward)
         # The reentrant kind would leave adapters without gradients when the embeddings are frozen.
         checkpointed: Callable[..., Any] = partial(checkpoint, use_reentrant=False)
         if self.activation_store:

@@ -46,10 +46,13 @@ class TokenScorer(nn.Module):
         """If the network asked `weight` for it, ZeRO-3 would keep the head gathered through the whole step."""
         return next(self.parameters()).dtype
 
-    def forward(self, hidden: torch.Tensor, targets: torch.Tensor, summed: bool = False) -> torch.Tensor:
-        """Takes [tokens, hidden size] and [tokens]. Gives each target's log-probability in fp32, or their sum."""
+    def forward(self, hidden: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor | None = None) -> torch.Tensor:
+        """Takes [tokens, hidden size] and [tokens], and gives each target's log-probability in fp32.
+
+        With `counts`, [tokens] in fp32, it gives their sum instead, in which each counts so many times.
+        """
         scores = self._recomputing(hidden, targets)
-        return scores.sum() if summed else scores
+        return scores if counts is None else (scores * counts).sum()
 
     @property
     def is_plain(self) -> bool:

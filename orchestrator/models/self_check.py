@@ -16,11 +16,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.attention import use_own_attention
+from orchestrator.models.experts.balancing import balancing_loss_of
 from orchestrator.models.families.table import family_of
 from orchestrator.models.heads import decoder_head, is_classifier
 from orchestrator.models.network import Network
+from orchestrator.models.packed import PackedRow
 from orchestrator.models.small_copy import SPAN, run_once, small_copy
-from orchestrator.models.token_wise import chunks_exactly, splits_exactly
+from orchestrator.models.token_wise import chunks_exactly, shares_exactly, skips_exactly, splits_exactly
 from orchestrator.models.verifying import verify
 from orchestrator.spec.errors import JobError, first_words
 
@@ -35,6 +37,8 @@ class _Findings:
     uncalled_layers: frozenset[str] = frozenset()
     can_be_chunked: bool = False
     can_be_split: bool = False
+    can_share_prefixes: bool = False
+    can_skip_unread: bool = False
 
 
 _findings_by_model: dict[tuple[type, str], _Findings] = {}
@@ -59,6 +63,15 @@ def can_be_chunked(model: PreTrainedModel) -> bool:
 def splittable_heads(model: PreTrainedModel) -> int | None:
     """Gives the number of attention heads, if workers can share a sequence by sharing those out."""
     return model.config.get_text_config().num_attention_heads if _findings(model).can_be_split else None
+
+
+def can_share_prefixes(model: PreTrainedModel) -> bool:
+    return _findings(model).can_share_prefixes
+
+
+def can_skip_unread(model: PreTrainedModel) -> bool:
+    """A balancing loss reads what the last layer's router makes of every token."""
+    return _findings(model).can_skip_unread and balancing_loss_of(model) is None
 
 
 def prepare_for_packing(model: PreTrainedModel) -> None:
@@ -112,9 +125,15 @@ def _check(model: PreTrainedModel) -> _Findings:
         )
         return _Findings(refusal, _cannot_keep_apart(model))
     findings = _Findings(uncalled_layers=_find_uncalled_layers(small), can_be_chunked=chunks_exactly(network))
-    if _is_decoder(small) and _packs_exactly(network):
-        return replace(findings, can_be_split=splits_exactly(network, _LENGTHS))
-    return replace(findings, why_not_packable=_cannot_keep_apart(model))
+    if not (_is_decoder(small) and _packs_exactly(network)):
+        return replace(findings, why_not_packable=_cannot_keep_apart(model))
+    only_attends = splits_exactly(network, _LENGTHS)
+    return replace(
+        findings,
+        can_be_split=only_attends,
+        can_share_prefixes=only_attends and shares_exactly(network, max(_LENGTHS)),
+        can_skip_unread=skips_exactly(network, max(_LENGTHS)),
+    )
 
 
 def _find_uncalled_layers(small: PreTrainedModel) -> frozenset[str]:
@@ -153,7 +172,9 @@ def _packing_error(network: Network) -> float:
     if not family_of(network.model.config).packed_inputs:
         use_own_attention(network.model)
     padded = network.hidden_states(input_ids=rows)[is_token]
-    packed = network.packed_hidden_states(rows[is_token][None], lengths)[0]
+    packed = network.packed_hidden_states(
+        PackedRow.of([row[:length] for row, length in zip(rows.numpy(), _LENGTHS, strict=True)])
+    )
     verify(network, _CPU, packing=True)
     errors = (torch.stack([padded, packed]) - expected).norm(dim=-1) / expected.norm(dim=-1)
     return errors.max().item()

@@ -1,8 +1,9 @@
-"""Two checks, on a model's small copy, of which of its parts work token by token."""
+"""Checks, on a model's small copy, of which of its parts work token by token."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from orchestrator.models.attention import attend_one_by_one, packed_inputs, part
 from orchestrator.models.experts.layer import route_experts
 from orchestrator.models.long_context.chunking import set_chunking
 from orchestrator.models.network import Network
+from orchestrator.models.packed import Packed, PackedRow
 from orchestrator.models.small_copy import run_once
 
 _TOLERANCE = 1e-3
@@ -54,12 +56,37 @@ def splits_exactly(network: Network, lengths: Sequence[int]) -> bool:
         return outputs[:, start:]
 
     try:
-        inputs = packed_inputs(network.model, tokens, torch.tensor(lengths), record)
+        inputs = packed_inputs(network.model, tokens, Packed.of(torch.tensor(lengths), tokens.device), record)
         expected = network.hidden_states(**inputs)[:, start:]
         own = part_of_row(inputs | {"attend": replay}, lambda row: row[:, start:])
         return _agree(network.hidden_states(**own), expected)
     except Exception:  # a recurrent layer refuses a part of a row in its own way
         return False
+
+
+def shares_exactly(network: Network, length: int) -> bool:
+    """Tells whether sequences that fork early, late and never get from a tree what they get from a packed row."""
+    trunk = np.arange(3, 3 + length)
+    row = PackedRow.of([trunk, np.append(trunk[:2], trunk[::-1]), np.append(trunk[:-2], trunk[:3]), trunk[:-1]])
+    try:
+        return _agree(network.packed_hidden_states(row.sharing_prefixes()), network.packed_hidden_states(row))
+    except Exception:  # a model may look into the layout in its own way
+        return False
+
+
+def skips_exactly(network: Network, length: int) -> bool:
+    """Tells whether the tokens that are read keep their hidden states when the last layer skips the others."""
+    row = PackedRow.of([np.arange(3, 3 + length)], read=np.array([1, length - 1]))
+    expected = network.packed_hidden_states(row)
+    try:
+        network.skips_unread = True
+        network.recompute(0)
+        return _agree(network.packed_hidden_states(row), expected)
+    except Exception:  # a module may take or give anything besides its tokens
+        return False
+    finally:
+        network.skips_unread = False
+        network.recompute(0)
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

@@ -6,12 +6,14 @@ model then gives the very same outputs in every precision, so a leak shows even 
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from orchestrator.models.heads import decoder_head
 from orchestrator.models.network import Network
+from orchestrator.models.packed import PackedRow
 from orchestrator.spec.errors import JobError
 
 Tensor = torch.Tensor
@@ -93,14 +95,14 @@ def _verify_causal(network: Network, device: torch.device) -> None:
 
 def _verify_packing(network: Network, device: torch.device) -> None:
     """The row holds examples of two tokens. Each watched one follows one that is changed. The control is last."""
-    lengths = torch.full((3 * _WATCHED,), 2)
-    example = torch.arange(len(lengths), device=device).repeat_interleave(2)[None]
+    example = torch.arange(3 * _WATCHED, device=device).repeat_interleave(2)[None]
     is_control = example >= 2 * _WATCHED
     is_watched = ~is_control & (example % 2 == 1)
 
     def watched(changed: Tensor) -> Tensor:
-        hidden = network.packed_hidden_states(_some_tokens(network, changed), lengths)
-        return hidden[is_watched].unflatten(0, (_WATCHED, 2))
+        row = PackedRow.of(list(_some_tokens(network, changed).view(-1, 2).cpu().numpy()))
+        hidden = network.packed_hidden_states(replace(row, device=device))
+        return hidden[is_watched[0]].unflatten(0, (_WATCHED, 2))
 
     unchanged = torch.zeros_like(is_watched)
     alone = network.hidden_states(input_ids=_some_tokens(network, unchanged)[is_watched].view(_WATCHED, 2))

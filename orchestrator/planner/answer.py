@@ -36,6 +36,7 @@ def answer(
         trainable_parameters=inventory.trained_elements,
         exact_lengths=exact_lengths,
         steps=steps,
+        tokens_saved=problem.timing.load(plan.batching).saved if plan.share_prefixes else 0.0,
         estimated_step_seconds=step_seconds,
         estimated_seconds=steps and steps * step_seconds,
         checkpoint_bytes=inventory.checkpoint_bytes,

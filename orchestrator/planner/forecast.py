@@ -157,27 +157,25 @@ class Forecaster:
 
     def _training(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
-        for shape in self._shapes_of(plan).trained:
+        for shape in self._shapes(plan.batching).trained:
             for tier in self.kernel_tiers:
                 timeline = self.traced_model.training(shape, plan.recompute, tier, Setting.of(plan))
                 yield _Pass(timeline, sharding.peak(timeline, accumulating=plan.accumulation > 1))
 
     def _evaluation(self, sharding: Sharding) -> Iterator[_Pass]:
         plan = sharding.plan
-        _, scored, generated = self._shapes_of(plan)
+        _, scored, generated = self._shapes(plan.batching)
         for tier in self.kernel_tiers:
             timelines = [self.traced_model.evaluation(shape, tier, Setting.of(plan)) for shape in scored]
             timelines += [self.traced_model.generation(shape, tier, Setting.of(plan)) for shape in generated]
             yield from (_Pass(timeline, sharding.peak(timeline)) for timeline in timelines)
 
-    def _shapes_of(self, plan: Plan) -> _WorstShapes:
-        return self._shapes(plan.data_parallel, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
-
-    def _worst_shapes(self, workers: int, rows: int, tokens: int, packing: bool) -> _WorstShapes:
-        def hard(count: int, sizes: Sizes, packing: bool = packing) -> list[Shape]:
-            plan = Plan(workers=workers, micro_batch=rows, micro_batch_tokens=tokens, packing=packing)
-            batches = hard_micro_batches(count, sizes, plan)
-            return [shape_of(indices, sizes, self._job.task_kind.traces_real_examples, packing) for indices in batches]
+    def _worst_shapes(self, batching: Plan) -> _WorstShapes:
+        def hard(count: int, sizes: Sizes, plan: Plan = batching) -> list[Shape]:
+            is_real = self._job.task_kind.traces_real_examples
+            return [
+                shape_of(indices, sizes, is_real, plan.packing) for indices in hard_micro_batches(count, sizes, plan)
+            ]
 
         scored = [shape for sizes in self._eval_sizes for shape in hard(len(sizes), sizes)]
         generated = []
@@ -186,7 +184,7 @@ class Forecaster:
             first = self._eval_sizes[0]
             asked = Sizes(first.length[:count], first.target_length[:count], first.weight[:count], first.sequences)
             new = max_new_tokens_for(int(asked.weight.max()))
-            generated = [_answered(shape, new) for shape in hard(count, asked, packing=False)]
+            generated = [_answered(shape, new) for shape in hard(count, asked, batching.padded)]
         return _WorstShapes(hard(self._job.train.batch_size, self._sizes), scored, generated)
 
     def _loading(self, sharding: Sharding) -> tuple[Usage, int]:

@@ -70,6 +70,8 @@ class HillClimber:
         nearby = self._neighbours(centre)
         yield from filter(self.problem.fits, nearby)
         yield from nearby
+        if centre.share_prefixes and self.problem.job.plan.share_prefixes is None:
+            yield centre.model_copy(update={"share_prefixes": False})
         yield from self._packed_otherwise(centre)
         if self.problem.job.plan.compile is None and (centre.compile or self._may_compile(centre)):
             twin = centre.model_copy(update={"compile": not centre.compile})
@@ -82,7 +84,7 @@ class HillClimber:
         is_open = self.problem.job.plan.packing is None and is_uneven(self.problem.sizes)
         if not (is_open and self._problem_with_packing(not centre.packing)):
             return
-        twin = centre.model_copy(update={"packing": not centre.packing})
+        twin = centre.model_copy(update={"packing": not centre.packing, "share_prefixes": False})
         if centre.micro_batch > 1 and self._may_fit(twin):
             yield twin
         elif plan := self._fastest_of(twin.packing, twin.sharding):

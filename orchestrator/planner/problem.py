@@ -230,7 +230,7 @@ class PlanningProblem:
                 return plan
         return None
 
-    def _largest_accepted(self, accepts: Callable[[Plan], bool], group: tuple, recompute: float) -> tuple[int, int]:
+    def _largest_accepted(self, accepts: Callable[[Plan], bool], group: tuple, recompute: float) -> tuple[int, ...]:
         """Bisects for the size of the largest micro-batch that is accepted, or gives zeros."""
         if not accepts(self._leanest_of_group[group]):
             return 0, 0
@@ -255,5 +255,6 @@ def _group(plan: Plan) -> tuple:
     return *plan.sharding, plan.accumulation > 1
 
 
-def micro_batch_size(plan: Plan) -> tuple[int, int]:
-    return plan.micro_batch_tokens, plan.micro_batch
+def micro_batch_size(plan: Plan) -> tuple[int, ...]:
+    """Within the same limits, a tree may need a little more memory than a plain row."""
+    return plan.micro_batch_tokens, plan.micro_batch, plan.share_prefixes

@@ -1,17 +1,17 @@
 """The valid plans that a job's fixed settings leave open."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, get_args
 
 from transformers import PreTrainedConfig
 
-from orchestrator.data.batches import longest_example, most_micro_batches
+from orchestrator.data.batches import longest_example
 from orchestrator.data.examples import Sizes
 from orchestrator.models.attention import has_attention_dropout
 from orchestrator.models.network import recomputed_layers
-from orchestrator.planner.device_profile import CPU, GPU, DeviceProfile
+from orchestrator.planner.device_profile import GPU, DeviceProfile
+from orchestrator.planner.micro_batches import micro_batch_options, repays_sharing
 from orchestrator.planner.traced_model import TracedModel
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
@@ -45,6 +45,7 @@ def candidate_plans(
         has_separate_experts=traced_model.has_separate_experts,
         can_be_chunked=traced_model.can_be_chunked,
         splittable_heads=traced_model.splittable_heads,
+        can_share_prefixes=traced_model.can_share_prefixes,
         workers=workers,
     )
     if reason := why_invalid(job, job.plan, facts):
@@ -55,15 +56,21 @@ def candidate_plans(
     packing = is_uneven(sizes) and not why_invalid(job, FixedSettings(packing=True), facts)
     if device is GPU:
         packing = packing and _repays_packing(job, traced_model.config.get_text_config(), sizes)
+    may_share = job.plan.share_prefixes
+    if may_share is None:
+        with_sharing = job.plan.model_copy(update={"share_prefixes": True})
+        may_share = not why_invalid(job, with_sharing, facts) and repays_sharing(job, sizes)
     degrees = _degrees_of_sequence_parallelism(job, workers, facts, device)
-    settled: dict[str, Any] = {"packing": packing or max(degrees) > 1}
+    settled: dict[str, Any] = {"packing": packing or may_share or max(degrees) > 1}
     settled |= job.plan.model_dump(include={"packing", "kernels", "compile"}, exclude_none=True)
     valid = [sharding for sharding, reason in reasons.items() if not reason]
     shardings = [sharding.model_dump(exclude_none=True, exclude={"compile"}) for sharding in valid]
     shares = _recomputed_shares(job.plan, traced_model.layers)
     plans = []
     for degree in degrees:
-        splits = _micro_batches(job, workers // degree, sizes, device, settled["packing"])
+        splits = micro_batch_options(
+            job, workers // degree, sizes, device, settled["packing"], may_share and degree == 1
+        )
         smallest = min(split["micro_batch_tokens"] for split in splits)
         for split, share in product(splits, shares):
             # Smaller micro-batches and more gradient checkpointing are tried first.
@@ -160,31 +167,6 @@ def _gathering_steps(gathers: bool, device: DeviceProfile) -> list[dict[str, Any
     if gathers:
         steps += [steps[-1] | {"keep_gathered": share} for share in _KEPT_SHARES]
     return steps
-
-
-def _micro_batches(job: Job, workers: int, sizes: Sizes, device: DeviceProfile, packing: bool) -> list[dict[str, int]]:
-    """Gives each way to cut a worker's share of the longest examples evenly. Shorter ones fill the same budget."""
-    fixed = job.plan
-    share = math.ceil(min(job.train.batch_size, len(sizes)) / workers)
-    widest = int(sizes.length.max() + sizes.target_length.max())
-    shortest = int((sizes.length + sizes.target_length).min())
-    counts = sorted({math.ceil(share / parts) for parts in range(1, share + 1)}, reverse=True)
-    if fixed.micro_batch:  # a smaller budget would undo the setting
-        limits = [(fixed.micro_batch, fixed.micro_batch_tokens or min(fixed.micro_batch, share) * widest)]
-    elif fixed.micro_batch_tokens:
-        limits = [(min(rows, fixed.micro_batch_tokens // shortest), fixed.micro_batch_tokens) for rows in counts]
-    else:
-        budgets = [rows * widest for rows in counts if rows == 1 or rows * widest <= device.most_micro_batch_tokens]
-        if packing and device is CPU and widest < CPU.saturating_tokens < share * widest:
-            budgets.append(CPU.saturating_tokens)
-        limits = [(min(share, budget // shortest), budget) for budget in budgets]
-        limits.append((1, widest))
-    splits = []
-    for rows, tokens in dict.fromkeys(limits):
-        plan = Plan(workers=workers, micro_batch=rows, micro_batch_tokens=tokens)
-        accumulation = most_micro_batches(job.train.batch_size, sizes, plan)
-        splits.append({"micro_batch": rows, "micro_batch_tokens": tokens, "accumulation": accumulation})
-    return splits
 
 
 def _recomputed_shares(fixed: FixedSettings, layers: int) -> list[float]:

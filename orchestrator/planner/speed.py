@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.data.batches import computed_tokens, padded_tokens, split_batch, step_batch
+from orchestrator.data.batches import padded_tokens, sampled_load
 from orchestrator.data.examples import Sizes
 from orchestrator.models.kernel_api.kernel import Setting
 from orchestrator.planner import device_profile
@@ -37,7 +37,6 @@ _PASSES_OF_REDUCING = 7  # ZeRO-3 reads and writes a gradient to bucket, lay out
 _READS_OF_A_CHUNK = 3  # of the weights: forward, recomputed and backward
 _SHARE_OF_AN_MLP_PASS = 0.25  # of the computing in a forward and a backward pass
 _EXCHANGED_FOR_ATTENTION = 2.5  # hidden states' worth: queries, outputs, and keys and values of a quarter the heads
-_SAMPLED_EXAMPLES = 256
 _FEWEST_TRACED_TOKENS = 256  # with fewer, a layer's products would not yet count as large ones
 
 
@@ -60,19 +59,20 @@ class StepTiming:
         self._forecaster = forecaster
         self._device = forecaster.device
         self._rates = _rates(hardware, workers, half=job.train.precision != "fp32")
-        self._load = cache(self._load_of_a_step)
+        self.load = cache(partial(sampled_load, job.train, sizes))
         self._work = cache(self._traced_work)
 
     def step_seconds(self, plan: Plan) -> float:
-        load = self._load(plan.data_parallel, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
-        return self._seconds(plan, *load)
+        load = self.load(plan.batching)
+        return self._seconds(plan, load.micro_batches, load.tokens)
 
     def rank(self, plan: Plan) -> float:
         """Lower is faster. A micro-batch too small to keep the device busy gets no credit for having less padding."""
-        micro_batches, tokens = self._load(plan.data_parallel, plan.micro_batch, plan.micro_batch_tokens, plan.packing)
+        micro_batches, tokens, _ = self.load(plan.batching)
         saturating = self._device.saturating_tokens
         if plan.micro_batch_tokens < saturating:
-            tokens = max(tokens, self._load(plan.data_parallel, self._train.batch_size, saturating, plan.packing)[1])
+            larger = {"micro_batch": self._train.batch_size, "micro_batch_tokens": saturating}
+            tokens = max(tokens, self.load(plan.batching.model_copy(update=larger)).tokens)
         seconds = self._seconds(plan, micro_batches, tokens)
         if self._device is device_profile.CPU:
             seconds *= device_profile.cpu_size_penalty(plan)
@@ -177,14 +177,6 @@ class StepTiming:
             passes.append(np.array([forward, _summed(timeline) - forward]))
         of_the_examples = np.clip(passes[1] - passes[0], 0, passes[0])
         return passes[0] - of_the_examples, of_the_examples / padded_tokens(typical, self._sizes)
-
-    def _load_of_a_step(self, workers: int, rows: int, tokens: int, packing: bool) -> tuple[float, float]:
-        """Gives the mean micro-batches and computed tokens of the rank with the longest example, in the first steps."""
-        plan = Plan(workers=workers, micro_batch=rows, micro_batch_tokens=tokens, packing=packing)
-        steps = max(1, min(_SAMPLED_EXAMPLES, len(self._sizes)) // self._train.batch_size)
-        batches = (step_batch(self._train, len(self._sizes), step + 1) for step in range(steps))
-        parts = [part for batch in batches for part in split_batch(batch, self._sizes, plan)[0]]
-        return len(parts) / steps, sum(computed_tokens(part.indices, self._sizes, plan) for part in parts) / steps
 
 
 def _summed(intervals: Iterable[Interval]) -> np.ndarray:

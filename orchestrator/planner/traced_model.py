@@ -25,6 +25,8 @@ from orchestrator.models.long_context.sequence import SequenceGroup
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.self_check import (
     can_be_chunked,
+    can_share_prefixes,
+    can_skip_unread,
     prepare_for_packing,
     require_supported,
     splittable_heads,
@@ -40,6 +42,7 @@ from orchestrator.planner.tracing.tracer import Tracer
 from orchestrator.spec.errors import first_words
 from orchestrator.spec.job import Job
 from orchestrator.tasks.balancing import training_batch, training_loss_sum
+from orchestrator.tasks.base import as_hardest_tree
 from orchestrator.tasks.definition import objective_for
 
 _MOST_REMEMBERED = 8
@@ -117,7 +120,9 @@ class TracedModel:
         self.why_not_packable = why_not_packable(model)
         self.can_be_chunked = can_be_chunked(model)
         self.splittable_heads = splittable_heads(model)
+        self.can_share_prefixes = can_share_prefixes(model)
         prepare_for_packing(model)
+        self._skips_unread = job.plan.kernels != "reference" and can_skip_unread(model)
         self.compiles = family_of(model.config).compiles and has_own_attention(model)
         self.config = load_config(job.model)
         self._layers = self._network.layers()
@@ -159,7 +164,8 @@ class TracedModel:
     def generation(self, shape: Shape, tier: KernelTier, setting: Setting = _PLAIN) -> Timeline:
         """Each worker generates on its own."""
         unshared = setting.long_context._replace(sequence_parallel=1, offload_activations="none")
-        return self._remembered_generation(shape, tier, self._distinct(setting._replace(long_context=unshared)))
+        setting = setting._replace(long_context=unshared, tree_tokens=0)
+        return self._remembered_generation(shape, tier, self._distinct(setting))
 
     def _distinct(self, setting: Setting) -> Setting:
         """Drops what would not change the trace: without an adapter, stage 3 can share the other stages' traces."""
@@ -180,19 +186,18 @@ class TracedModel:
         self._gathered_whole = self._chunkable if chunk_tokens else []
         network.activation_store = None if offload == "none" else TracedStore(offload, self._tracer.note_offloaded)
         network.sequence_group = SequenceGroup(degree, rank=degree - 1)  # a row's trained tokens are its last
+        network.skips_unread = self._skips_unread and not setting.compiled
+        network.recompute(0)
 
     def _training(self, shape: Shape, recompute: float, tier: KernelTier, setting: Setting) -> Timeline:
         self._arrange(tier, setting, training=True)
         self._network.recompute(recompute)
-        try:
-            with keeping_inputs(self._frozen_linear if setting.stage_3 else []):
-                return self._timeline(self._loss(shape, setting.packing), shape, tier, recompute)
-        finally:
-            self._network.recompute(0)
+        with keeping_inputs(self._frozen_linear if setting.stage_3 else []):
+            return self._timeline(self._loss(shape, setting), shape, tier, recompute)
 
     def _evaluation(self, shape: Shape, tier: KernelTier, setting: Setting) -> Timeline:
         self._arrange(tier, setting, training=False)
-        return self._timeline(self._loss(shape, setting.packing), shape, tier)
+        return self._timeline(self._loss(shape, setting), shape, tier)
 
     def _generation(self, shape: Shape, tier: KernelTier, setting: Setting) -> Timeline:
         """One pass over prompts and answers together leaves the KV cache as large as generating them does."""
@@ -205,13 +210,18 @@ class TracedModel:
         with model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][:, -1:]):
             return self._timeline(lambda: model(**inputs, use_cache=True).logits.float(), shape, tier)
 
-    def _loss(self, shape: Shape, packing: bool) -> Callable[[], torch.Tensor]:
-        task = self._task(packing)
+    def _loss(self, shape: Shape, setting: Setting) -> Callable[[], torch.Tensor]:
+        task = self._task(setting.packing)
         examples = [row.example() for row in shape]
-        if not self._network.training:
-            return partial(task.loss_sum, self._network, task.collate(examples))
-        batch = training_batch(task, self._network, examples, [row.weight for row in shape])
-        return partial(training_loss_sum, task, self._network, batch)
+        if self._network.training:
+            loss_sum = partial(training_loss_sum, task)
+            batch = training_batch(task, self._network, examples, [row.weight for row in shape])
+        else:
+            loss_sum = partial(task.loss_sum)
+            batch = task.collate(examples)
+        if setting.tree_tokens:
+            batch = as_hardest_tree(batch, setting.tree_tokens, max(row.length for row in shape))
+        return partial(loss_sum, self._network, batch)
 
     def _timeline(
         self, compute: Callable[[], torch.Tensor], shape: Shape, tier: KernelTier, recompute: float = 0

@@ -13,6 +13,7 @@ from orchestrator.spec.findings import Findings, SetFindings, ShownExample
 
 _BAR_CELLS = 40
 _MOST_LABELS = 100
+_NOTABLE_RATE = 0.01
 _MOST_CHARACTERS_OF_SEGMENT = 600
 
 
@@ -32,6 +33,11 @@ def _parts(findings: Findings, ascii_only: bool) -> Iterator[RenderableType]:
         f"Layout: {'; '.join(layouts)}. Steps: {findings.steps:,}. Duplicate rows: {findings.duplicates:,}. "
         f"Unknown tokens: {findings.unknown_token_rate:.2%}."
     )
+    if findings.common_prefix_rate >= _NOTABLE_RATE:
+        yield Text(
+            f"Common prefixes: {findings.common_prefix_rate:.0%} of a step's tokens. A decoder without recurrent "
+            "layers can skip up to that many; 'orchestrator plan' says how many it will."
+        )
     if findings.labels:
         counts = [f"{printable(label)} {rows:,}" for label, rows in findings.labels.items()]
         shown = counts[:_MOST_LABELS]

@@ -47,6 +47,8 @@ def _lines(answer: Answer, ascii_only: bool) -> Iterator[Text]:
     yield Text.assemble(_verdict(answer), printable(f" on {answer.hardware}, in {answer.precision}."))
     yield Text(printable(f"{answer.reason[0].upper()}{answer.reason[1:]}.") + "\n")
     yield _row("Plan" if answer.fits else "Nearest", answer.plan.describe())
+    if answer.plan.share_prefixes:
+        yield _row("Prefixes", f"computing each once saves {answer.tokens_saved:.0%} of the tokens")
     yield _row("Kernels", ", ".join(answer.kernels) or "none")
     yield _row("Model", f"{answer.parameters:,} parameters, of which {answer.trainable_parameters:,} train")
     device = f"{format_bytes(memory.device_bytes)} of {format_bytes(memory.device_limit_bytes)}"

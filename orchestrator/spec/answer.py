@@ -81,6 +81,8 @@ class Answer(_Frozen):
     """False when the data could not be read, and every example is taken to have `data.max_length` tokens."""
     steps: int | None
     """None when it depends on data that could not be read."""
+    tokens_saved: float
+    """The share of the examples' tokens that this plan does not compute, as they lie in shared prefixes."""
     estimated_step_seconds: float
     estimated_seconds: float | None
     """For the training steps. A rough estimate, from rated speeds."""

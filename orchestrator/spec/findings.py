@@ -60,6 +60,8 @@ class Findings(SetFindings):
     duplicates: int
     """Training rows that repeat an earlier one."""
     unknown_token_rate: float
+    common_prefix_rate: float = 0.0
+    """The share of a step's tokens that repeat the beginning of another of its sequences, going by the first steps."""
     sources: list[SourceFindings]
     evals: dict[str, EvalFindings]
     shown_examples: list[ShownExample]

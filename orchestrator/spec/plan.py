@@ -30,7 +30,7 @@ class FixedSettings(Section):
     micro_batch: PositiveInt | None = None
     """At most this many examples in one forward pass."""
     micro_batch_tokens: PositiveInt | None = None
-    """At most this many tokens in one forward pass, padding counted."""
+    """At most this many tokens in one forward pass, padding counted. A shared prefix counts once."""
     recompute: Share | None = None
     """Share of layers with activation checkpointing, from 0 to 1."""
     mlp_chunk_tokens: NonNegativeInt | None = None
@@ -41,6 +41,8 @@ class FixedSettings(Section):
     """How many workers share each sequence. It must divide the workers and the attention heads."""
     packing: bool | None = None
     """Whether the examples of a micro-batch lie end to end, without padding. They never see one another."""
+    share_prefixes: bool | None = None
+    """Whether tokens that begin several sequences of a micro-batch alike are computed once. Needs packing."""
     kernels: Kernels | None = None
     """`auto` takes the faster kernels that pass a self-check, and `reference` none. For Mamba, `fused` insists on
     those of `mamba-ssm`."""
@@ -84,6 +86,7 @@ class Plan(Section):
     offload_activations: Offload = "none"
     sequence_parallel: PositiveInt = 1
     packing: bool = False
+    share_prefixes: bool = False
     kernels: Kernels = "auto"
     compile: bool = False
     accumulation: PositiveInt = 1
@@ -109,6 +112,17 @@ class Plan(Section):
         return self.workers // self.sequence_parallel
 
     @property
+    def batching(self) -> "Plan":
+        """A plan with only what decides on the micro-batches, so that plans that agree in that can share results."""
+        keys = {"micro_batch", "micro_batch_tokens", "packing", "share_prefixes"}
+        return Plan(workers=self.data_parallel, **self.model_dump(include=keys))
+
+    @property
+    def padded(self) -> "Plan":
+        """The same plan for rows that must be padded, as prompts are in generation."""
+        return self.model_copy(update={"packing": False, "share_prefixes": False, "sequence_parallel": 1})
+
+    @property
     def offloads(self) -> bool:
         return {self.offload_optimizer, self.offload_parameters, self.offload_activations} != {"none"}
 
@@ -119,8 +133,8 @@ class Plan(Section):
 
     @property
     def setup(self) -> tuple[Any, ...]:
-        """What cannot change without loading the model anew. Packing and compiling decide on its kernels."""
-        return *self.sharding, self.packing, self.compile
+        """What cannot change without loading the model anew. The last three decide on its kernels."""
+        return *self.sharding, self.packing, self.share_prefixes, self.compile
 
     @property
     def trades_speed_for_memory(self) -> bool:
@@ -150,6 +164,7 @@ class Plan(Section):
             f"activations on {self.offload_activations}": self.offload_activations != "none",
             f"sequences shared by {self.sequence_parallel} workers": self.sequence_parallel > 1,
             "packed": self.packing,
+            "prefixes shared": self.share_prefixes,
             "compiled": self.compile,
         }
         stage = f"ZeRO-{self.zero}" if self.zero else "no sharding"

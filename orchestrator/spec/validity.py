@@ -29,6 +29,8 @@ class Facts:
     """Whether it has MLPs that work token by token."""
     splittable_heads: int | None = 0
     """Its attention heads, or None if anything but attention looks across tokens. Every number divides 0."""
+    can_share_prefixes: bool = True
+    """Whether a row that is a tree gives each sequence its own hidden states."""
     workers: int = 0
 
 
@@ -97,7 +99,34 @@ def why_invalid(job: Job, plan: Plan | FixedSettings, facts: Facts = Facts()) ->
             f"plan.zero: {plan.zero} needs all workers to run the same modules, and each runs only those of this "
             "model's experts that its tokens chose. Set plan.zero to 0 or 1."
         )
-    return _why_no_long_context(job, plan, facts) or _why_no_sequence_parallel(job, plan, facts)
+    return (
+        _why_no_long_context(job, plan, facts)
+        or _why_no_sequence_parallel(job, plan, facts)
+        or _why_no_shared_prefixes(job, plan, facts)
+    )
+
+
+def _why_no_shared_prefixes(job: Job, plan: Plan | FixedSettings, facts: Facts) -> str | None:
+    if not plan.share_prefixes:
+        return None
+    if obstacle := _obstacle_to_packing(job, plan, facts):
+        return f"plan.share_prefixes: prefixes are shared within packed rows, and {obstacle}. Remove the key."
+    if not facts.can_share_prefixes:
+        return (
+            "plan.share_prefixes: this model passes something from token to token outside attention, such as a "
+            "recurrent state, which cannot fork where two sequences part. Remove the key."
+        )
+    if (plan.sequence_parallel or 1) > 1:
+        return "plan.share_prefixes: a row that workers share cannot be a tree. Remove it or plan.sequence_parallel."
+    return None
+
+
+def _obstacle_to_packing(job: Job, plan: Plan | FixedSettings, facts: Facts) -> str | None:
+    if not job.task_kind.supports_packing:
+        return f"the {job.task.type} task gets padded ones"
+    if plan.packing is False:
+        return "plan.packing is false"
+    return facts.why_not_packable
 
 
 def _why_no_long_context(job: Job, plan: Plan | FixedSettings, facts: Facts) -> str | None:
@@ -121,12 +150,8 @@ def _why_no_sequence_parallel(job: Job, plan: Plan | FixedSettings, facts: Facts
     degree = plan.sequence_parallel or 1
     if degree == 1:
         return None
-    if not job.task_kind.supports_packing:
-        obstacle = f"workers share packed rows, and the {job.task.type} task gets padded ones"
-    elif plan.packing is False:
-        obstacle = "workers share packed rows, and plan.packing is false"
-    elif facts.why_not_packable:
-        obstacle = f"workers share packed rows, and {facts.why_not_packable}"
+    if unpacked := _obstacle_to_packing(job, plan, facts):
+        obstacle = f"workers share packed rows, and {unpacked}"
     elif facts.splittable_heads is None:
         obstacle = "this model passes something from token to token outside attention, such as a recurrent state"
     elif facts.rescaling:

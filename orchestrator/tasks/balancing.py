@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from orchestrator.data.examples import SEQUENCES, Example
+from orchestrator.data.examples import Example, sequences_of
 from orchestrator.models.experts.balancing import balancing_loss_of
 from orchestrator.models.network import Network
-from orchestrator.tasks.base import LENGTHS, Batch, Objective, end_to_end, padded
+from orchestrator.models.packed import to_device
+from orchestrator.tasks.base import ROW, Batch, Objective, end_to_end, padded
 
 _EXAMPLE_OF_TOKEN = "example of each token"
 _EXAMPLE_WEIGHTS = "weight of each example"
@@ -23,11 +24,8 @@ def training_batch(task: Objective, network: Network, examples: Sequence[Example
     batch = task.collate(examples)
     if balancing_loss_of(network.model) is None:
         return batch
-    rows = []
-    for number, example in enumerate(examples):
-        lengths = example.get(SEQUENCES, [len(example["input_ids"])])
-        rows += [np.full(length, number) for length in lengths]
-    example_of_token = end_to_end(rows) if LENGTHS in batch else padded(rows, filling=len(examples))
+    rows = [np.full(len(ids), number) for number, example in enumerate(examples) for ids in sequences_of(example)]
+    example_of_token = end_to_end(rows) if ROW in batch else padded(rows, filling=len(examples))
     example_weights = torch.tensor(list(weights), dtype=torch.float32)
     return batch | {_EXAMPLE_OF_TOKEN: example_of_token, _EXAMPLE_WEIGHTS: example_weights}
 
@@ -40,6 +38,9 @@ def training_loss_sum(task: Objective, network: Network, batch: Batch) -> torch.
     weights = batch.pop(_EXAMPLE_WEIGHTS)
     group = network.sequence_group
     example_of_token = group.own_part(batch.pop(_EXAMPLE_OF_TOKEN), filling=len(weights))
-    with balancing.counting(example_of_token, len(weights)) as counts:
+    places = None
+    if ROW in batch and batch[ROW].tree:
+        places = to_device(batch[ROW].tree.places, weights.device)
+    with balancing.counting(example_of_token, len(weights), places) as counts:
         loss_sum = task.loss_sum(network, batch)
     return loss_sum + counts.losses(group.summed) @ weights

@@ -10,11 +10,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.data.examples import Example, Sizes
 from orchestrator.models.network import Network
+from orchestrator.models.packed import PackedRow
 
-Batch = dict[str, torch.Tensor]
+ROW = "packed row"
+"""The key, in a packed batch, of its `PackedRow`."""
 
-LENGTHS = "packed lengths"
-"""The key, in a packed batch, of each sequence's length. That tensor stays on the CPU."""
+Batch = dict[str, Any]
+"""Tensors by name, and nothing else but a packed row."""
 
 
 class ReferenceModel(Protocol):
@@ -115,8 +117,14 @@ def end_to_end(rows: Sequence[np.ndarray]) -> torch.Tensor:
     return torch.tensor(np.concatenate(rows), dtype=torch.long)[None]
 
 
-def packed(rows: Sequence[np.ndarray]) -> Batch:
-    return {"input_ids": end_to_end(rows), LENGTHS: torch.tensor([len(row) for row in rows])}
+def packed(sequences: Sequence[np.ndarray], read: np.ndarray | None = None) -> Batch:
+    """`read` are the indices, among all their tokens, of those whose hidden states are needed; by default all."""
+    return {ROW: PackedRow.of(sequences, read)}
+
+
+def as_hardest_tree(batch: Batch, budget: int, longest_example: int) -> Batch:
+    """Gives a packed batch the tree that needs most memory. An example over the budget would run alone."""
+    return batch | {ROW: batch[ROW].as_hardest_tree(max(budget, longest_example))}
 
 
 def true_positions(mask: torch.Tensor) -> torch.Tensor:

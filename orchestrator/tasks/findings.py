@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.data.batches import share_in_common_prefixes
 from orchestrator.data.cache import Entry
-from orchestrator.data.examples import ORIGINS
+from orchestrator.data.examples import ORIGINS, Examples
+from orchestrator.data.local_shards import local_copy
 from orchestrator.data.notices import DROPPED_KINDS
 from orchestrator.data.tally import Tally
 from orchestrator.spec.findings import Bar, EvalFindings, Findings, ShownExample, SourceFindings
@@ -33,6 +35,7 @@ def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
         histogram=_histogram(tally.lengths, max_length),
         duplicates=prepared.duplicates,
         unknown_token_rate=tally.unknown_tokens / sum(part.entry.tokens for part in parts),
+        common_prefix_rate=_common_prefix_rate(job, prepared),
         sources=[
             SourceFindings(
                 **_counts(entry, entry.tally),
@@ -49,6 +52,12 @@ def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
         shown_examples=[shown for part in parts for shown in islice(_shown_examples(job, prepared, part), examples)],
         notices=prepared.notices,
     )
+
+
+def _common_prefix_rate(job: Job, prepared: Prepared) -> float:
+    """An encoder reads its text in both directions, so it has nothing to share."""
+    sizes = Examples(local_copy(prepared.data).train.shards).sizes
+    return 0.0 if sizes.target_length.any() else share_in_common_prefixes(job.train, sizes)
 
 
 def _counts(entry: Entry, tally: Tally) -> dict[str, Any]:

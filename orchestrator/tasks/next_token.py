@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,10 +11,23 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from orchestrator.data.examples import Example
 from orchestrator.models.network import Network
-from orchestrator.tasks.base import LENGTHS, Batch, Objective, end_to_end, packed, padded, padded_inputs, true_positions
+from orchestrator.models.packed import PackedRow, to_device
+from orchestrator.tasks.base import ROW, Batch, Objective, packed, padded, padded_inputs, true_positions
 
 
 class NextToken(Objective):
+    def token_scores(self, network: Network, batch: Batch) -> torch.Tensor:
+        """Returns the log-probability of each trained token, as [trained tokens]."""
+        return self._scores(network, batch, summed=False)
+
+    def loss_sum(self, network: Network, batch: Batch) -> torch.Tensor:
+        return -self._scores(network, batch, summed=True)
+
+    @abstractmethod
+    def _scores(self, network: Network, batch: Batch, summed: bool) -> torch.Tensor: ...
+
+
+class _Padded(NextToken):
     """Its batches have `targets` and `positions`, both [trained tokens]. A position is the index, among the flattened
     hidden states, of the one that predicts the target."""
 
@@ -21,16 +35,13 @@ class NextToken(Objective):
     def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor:
         """Returns [rows, length, hidden]."""
 
-    def token_scores(self, network: Network, batch: Batch) -> torch.Tensor:
-        """Returns the log-probability of each target, as [trained tokens]."""
-        return self._scores(network, batch, summed=False)
-
-    def loss_sum(self, network: Network, batch: Batch) -> torch.Tensor:
-        return -self._scores(network, batch, summed=True)
-
     def _scores(self, network: Network, batch: Batch, summed: bool) -> torch.Tensor:
         hidden = self.hidden_states(network, batch).flatten(0, 1).index_select(0, batch["positions"])
-        return network.scorer(hidden, batch["targets"], summed=summed)
+        return _scored(network, hidden, batch["targets"], summed)
+
+
+def _scored(network: Network, hidden: torch.Tensor, targets: torch.Tensor, summed: bool) -> torch.Tensor:
+    return network.scorer(hidden, targets, torch.ones_like(targets, dtype=torch.float32) if summed else None)
 
 
 def next_token(config: PreTrainedConfig, packing: bool = False) -> NextToken:
@@ -41,7 +52,7 @@ def next_token(config: PreTrainedConfig, packing: bool = False) -> NextToken:
     return DecoderOnly()
 
 
-class DecoderOnly(NextToken):
+class DecoderOnly(_Padded):
     def collate(self, examples: Sequence[Example]) -> Batch:
         # Padding is on the right, where a causal model cannot see it, so no attention mask is needed.
         tokens = padded([example["input_ids"] for example in examples])
@@ -52,37 +63,53 @@ class DecoderOnly(NextToken):
         return network.hidden_states(input_ids=batch["input_ids"])
 
     def prompt_and_answer(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
-        """The answer is the first run of trained tokens."""
-        tokens, trained = example["input_ids"], example["trained"]
-        start = int(trained.argmax())
-        return tokens[:start], tokens[start:][np.logical_and.accumulate(trained[start:])]
+        return _around_first_answer(example)
 
 
-class PackedDecoder(DecoderOnly):
+def _around_first_answer(example: Example) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the tokens before the first run of trained ones, and that run."""
+    tokens, trained = example["input_ids"], example["trained"]
+    start = int(trained.argmax())
+    return tokens[:start], tokens[start:][np.logical_and.accumulate(trained[start:])]
+
+
+class PackedDecoder(NextToken):
     def collate(self, examples: Sequence[Example]) -> Batch:
         """An example's first token is never trained, so none is predicted from the example before."""
-        batch = packed([example["input_ids"] for example in examples])
-        trained = true_positions(end_to_end([example["trained"] for example in examples]))
-        return batch | {"positions": trained - 1, "targets": batch["input_ids"].flatten()[trained]}
+        trained = np.flatnonzero(np.concatenate([example["trained"] for example in examples]))
+        return packed([example["input_ids"] for example in examples], read=trained - 1)
 
-    def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor:
-        return network.packed_hidden_states(batch["input_ids"], batch[LENGTHS])
+    def prompt_and_answer(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
+        return _around_first_answer(example)
 
     def _scores(self, network: Network, batch: Batch, summed: bool) -> torch.Tensor:
-        """Workers that share a row each score the targets that their own part of it predicts."""
-        group = network.sequence_group
-        if group.size == 1:
-            return super()._scores(network, batch, summed)
-        hidden = network.own_hidden_states(batch["input_ids"], batch[LENGTHS])[0]
-        own, places = group.own_positions(batch["positions"], len(hidden))
-        hidden = hidden.index_select(0, places)
-        scores = network.scorer(hidden, batch["targets"][own], summed=summed)
-        if not summed:
-            scores = scores.new_zeros(len(batch["targets"])).index_copy(0, own, scores)
-        return group.summed(scores)
+        """A trained token within a shared prefix is scored once, and counts for every sequence that has it."""
+        row = batch[ROW]
+        if network.sequence_group.size > 1:
+            return _scores_of_shared_row(network, row, summed)
+        nodes = row.places_of(row.read + 1)
+        _, distinct, repeated, counts = np.unique(nodes, return_index=True, return_inverse=True, return_counts=True)
+        row = replace(row, read=row.read[distinct])
+        hidden = network.packed_hidden_states(row)
+        targets = to_device(row.tokens[row.read + 1], row.device)
+        if summed:
+            return network.scorer(hidden, targets, to_device(counts.astype(np.float32), row.device))
+        return network.scorer(hidden, targets).index_select(0, to_device(repeated, row.device))
 
 
-class EncoderDecoder(NextToken):
+def _scores_of_shared_row(network: Network, row: PackedRow, summed: bool) -> torch.Tensor:
+    """Workers that share a row each score the targets that their own part of it predicts."""
+    group = network.sequence_group
+    hidden = network.own_hidden_states(row).squeeze(0)
+    own, places = group.own_positions(torch.from_numpy(row.read), len(hidden))
+    hidden = hidden.index_select(0, to_device(places, row.device))
+    scores = _scored(network, hidden, to_device(row.tokens[row.read[own.numpy()] + 1], row.device), summed)
+    if not summed:
+        scores = scores.new_zeros(len(row.read)).index_copy(0, to_device(own, row.device), scores)
+    return group.summed(scores)
+
+
+class EncoderDecoder(_Padded):
     def collate(self, examples: Sequence[Example]) -> Batch:
         target = padded_inputs([example["target_ids"] for example in examples])
         positions = true_positions(target["attention_mask"])

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from orchestrator.models.network import Network
-from orchestrator.tasks.base import LENGTHS, Batch, packed, padded_inputs
+from orchestrator.tasks.base import ROW, Batch, packed, padded_inputs
 
 
 class SequenceHead:
@@ -21,14 +21,12 @@ class SequenceHead:
         """A decoder's head reads the last token that is not the padding token, here as in plain transformers."""
         if not self._packing:
             return padded_inputs(sequences, filling=self._pad_token)
-        batch = packed(sequences)
-        starts = batch[LENGTHS].cumsum(0) - batch[LENGTHS]
+        starts = np.cumsum([0, *map(len, sequences[:-1])])
         last_tokens = [(np.arange(len(ids)) * (ids != self._pad_token)).argmax() for ids in sequences]
-        return batch | {"positions": starts + torch.tensor(last_tokens)}
+        return packed(sequences, read=starts + last_tokens)
 
     def outputs(self, network: Network, batch: Batch) -> torch.Tensor:
         """Returns [sequences, outputs], in fp32."""
         if not self._packing:
             return network.class_logits(batch["input_ids"], batch["attention_mask"])
-        hidden = network.packed_hidden_states(batch["input_ids"], batch[LENGTHS])  # [1, tokens, hidden]
-        return network.model.score(hidden[0].index_select(0, batch["positions"])).float()
+        return network.model.score(network.packed_hidden_states(batch[ROW])).float()

@@ -18,6 +18,7 @@ TOLERANCE = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 4e-3}
 @pytest.mark.parametrize("adapter", [None, {"type": "lora", "rank": 4}], ids=["full", "lora"])
 def test_every_plan_follows_the_plain_loop_and_resumes(tiny_job, tiny_rows, precision, adapter):
     plans = [{"zero": 0}, {"zero": 0, "micro_batch": 1, "recompute": 1.0}, {"zero": 0, "packing": True}]
+    plans.append({"zero": 0, "packing": True, "share_prefixes": True})
     if importlib.util.find_spec("deepspeed"):
         offload = {"offload_optimizer": "cpu"}
         plans += [{"zero": 1, **offload}, {"zero": 2}, {"zero": 3}, {"zero": 3, **offload, "offload_parameters": "cpu"}]

@@ -12,13 +12,13 @@ import torch
 from torch.nn import functional
 
 import orchestrator
-from orchestrator.engine.inference import frozen_train_step
+from orchestrator.engine.inference import batches_of, frozen_train_step
 from orchestrator.models.families.mamba.kernels import MAMBA_SSM, is_mamba_mixer
 from orchestrator.models.families.mamba.mixers import Mixer
 from orchestrator.models.kernel_api.features import FLASH, LIGER, TRITON
 from orchestrator.models.kernel_api.kernel import Kernel
 from orchestrator.models.kernel_api.self_check import Comparison, Probe
-from orchestrator.models.kernels import flash, table
+from orchestrator.models.kernels import flash, table, tree
 from orchestrator.models.kernels.head import EachScore, SummedScore, cross_entropy_
 from orchestrator.models.kernels.lora import fused_lora
 from orchestrator.models.kernels.table import KERNELS, features_of
@@ -42,7 +42,11 @@ def test_the_fused_loss_and_its_gradients_are_cross_entropys_over_any_chunks(tok
     plain = -functional.cross_entropy(hidden @ weight.T, targets, reduction="none")
     pairs = [
         (plain @ shares, EachScore.apply(hidden, weight.detach(), targets, tokens, cross_entropy_) @ shares, [hidden]),
-        (plain.sum() / 3, SummedScore.apply(hidden, weight, targets, tokens, cross_entropy_) / 3, [hidden, weight]),
+        (
+            plain @ shares / 3,
+            SummedScore.apply(hidden, weight, targets, shares, tokens, cross_entropy_) / 3,
+            [hidden, weight],
+        ),
     ]
     for expected, found, inputs in pairs:
         torch.testing.assert_close(found, expected)
@@ -104,21 +108,24 @@ def test_of_mamba_ssm_and_our_scan_the_faster_is_used(tiny_job, monkeypatch, slo
     assert said(outcome) == f"Kernels: {'second' if slower == 'first' else 'first'}."
 
 
-@pytest.mark.parametrize("way", ["this torch's", "an older torch's"])
-def test_variable_length_attention_is_called_as_torch_defines_it(monkeypatch, way):
+@pytest.mark.parametrize(
+    "compare", [flash.compare_attention, partial(tree.compare_tree_attention, tree.attend_with_flash)]
+)
+def test_variable_length_attention_is_called_as_torch_defines_it(compare, monkeypatch):
     """Its kernel needs a GPU. On the meta device, torch still checks the arguments and gives the shapes."""
-    if way == "an older torch's":
-        monkeypatch.setattr(flash, "_has_grouped_varlen", lambda: False)
-    query, key, value = (torch.empty(9, n, 16, device="meta", dtype=torch.bfloat16).requires_grad_() for n in (4, 2, 2))
-    edges = torch.empty(3, device="meta", dtype=torch.int32)
-    outputs = flash.causal_varlen(query, key, value, edges, 5, 0.1)
+    monkeypatch.setattr(
+        Probe, "random", lambda probe, *shape, seed: torch.empty(shape, device="meta", dtype=probe.dtype)
+    )
+    comparison = compare(Probe(torch.device("meta"), torch.bfloat16))
+    query, key, value = (operand.requires_grad_() for operand in comparison.operands)
+    outputs = comparison.kernel(query, key, value)[:1].transpose(1, 2)
     gradients = torch.autograd.grad(outputs.sum(), (query, key, value))
     assert [it.shape for it in (outputs, *gradients)] == [it.shape for it in (query, query, key, value)]
 
 
 def test_eval_and_predict_get_the_kernels_of_a_worker(tiny_job):
     job, events = tiny_job(LORA).with_defaults(), []
-    train_step = frozen_train_step(ModelLoader(job, events.append), job, torch.device("cpu"), rows=2)
+    train_step = frozen_train_step(ModelLoader(job, events.append), job, torch.device("cpu"), batches_of(2))
     layer = train_step.backend.network.model.model.layers[0]
     assert layer.mlp.up_proj.forward.func is fused_lora
     assert layer.self_attn.config._attn_implementation == "sdpa_by_example"

@@ -17,6 +17,7 @@ from orchestrator.models.long_context import offload
 from orchestrator.models.long_context.chunking import set_chunking
 from orchestrator.models.long_context.offload import ActivationOffload, DiskStore, RamStore
 from orchestrator.models.network import Network
+from orchestrator.models.packed import PackedRow
 from orchestrator.models.self_check import can_be_chunked, splittable_heads
 from tests.support.planning import bare_job, save_config
 from tests.support.published import published_config
@@ -150,5 +151,5 @@ def test_a_checkpointed_layer_with_a_sliding_window_keeps_no_keys_and_values():
     network.recompute(1.0)
     projection = model.model.layers[0].self_attn.v_proj
     projection.register_forward_hook(lambda _, __, output: values.append(weakref.ref(output.untyped_storage())))
-    hidden = network.packed_hidden_states(torch.randint(1, 200, (1, 600)), torch.tensor([600]))
+    hidden = network.packed_hidden_states(PackedRow.of([torch.randint(1, 200, (600,)).numpy()]))
     assert hidden.requires_grad and [storage() for storage in values] == [None]

@@ -69,11 +69,13 @@ class Trained:
         device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         train_step = None
         rows = _ROWS_AT_ONCE[device.type]
+        run_plan = self.folder.summary().plan
         while True:
+            plan = batches_of(rows, share_prefixes=bool(run_plan and run_plan.share_prefixes))
             gc.collect()  # an earlier model, or what a failed pass left in cycles
             try:
-                train_step = train_step or frozen_train_step(self.loader(emit), self.job, device, rows, emit)
-                return work(replace(train_step, plan=batches_of(rows)))
+                train_step = train_step or frozen_train_step(self.loader(emit), self.job, device, plan, emit)
+                return work(replace(train_step, plan=plan))
             except (RuntimeError, MemoryError) as error:
                 if Failure.of(error, rank=0).cause != Cause.MEMORY:
                     raise

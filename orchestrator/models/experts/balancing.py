@@ -37,9 +37,14 @@ class BalancingLoss:
             router.register_forward_hook(torch.compiler.disable(partial(self._count, logits_index)))
 
     @contextmanager
-    def counting(self, example_of_token: Tensor, examples: int) -> Iterator["RouterCounts"]:
-        """Counts what the routers do in the forward pass within. Padding has the number `examples`."""
-        self._counts = RouterCounts(self._coefficient, self._top_k, example_of_token.flatten(), examples)
+    def counting(
+        self, example_of_token: Tensor, examples: int, places: Tensor | None = None
+    ) -> Iterator["RouterCounts"]:
+        """Counts what the routers do in the forward pass within. Padding has the number `examples`.
+
+        Where prefixes are shared, `places` says which of the computed tokens stands for each token.
+        """
+        self._counts = RouterCounts(self._coefficient, self._top_k, example_of_token.flatten(), examples, places)
         try:
             yield self._counts
         finally:
@@ -57,7 +62,10 @@ class BalancingLoss:
 class RouterCounts:
     """Sums for each example and expert, over tokens and layers. The last row takes the padding."""
 
-    def __init__(self, coefficient: float, top_k: int, example_of_token: Tensor, examples: int) -> None:
+    def __init__(
+        self, coefficient: float, top_k: int, example_of_token: Tensor, examples: int, places: Tensor | None
+    ) -> None:
+        self._places = places
         self._coefficient = coefficient
         self._top_k = top_k
         self._example_of_token = example_of_token
@@ -67,11 +75,13 @@ class RouterCounts:
 
     def add(self, logits: Tensor) -> None:
         """Takes one layer's [tokens, experts]."""
-        if len(logits) != len(self._example_of_token):
+        if self._places is None and len(logits) != len(self._example_of_token):
             raise _refusal("It needs a task that runs the model on the batch's input_ids, as they are.")
         probabilities = logits.softmax(dim=1, dtype=torch.float32)
         choices = probabilities.detach().topk(self._top_k, dim=1).indices
         is_chosen = torch.zeros_like(probabilities).scatter_(1, choices, 1.0)
+        if self._places is not None:
+            is_chosen, probabilities = (rows.index_select(0, self._places) for rows in (is_chosen, probabilities))
         zeros = probabilities.new_zeros(self._rows, logits.shape[1])
         self._choices = self._choices + zeros.index_add(0, self._example_of_token, is_chosen)
         self._probabilities = self._probabilities + zeros.index_add(0, self._example_of_token, probabilities)

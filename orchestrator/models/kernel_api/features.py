@@ -56,6 +56,10 @@ def _has_fla(device: Capabilities) -> bool:
     return device.is_gpu and find_spec("fla") is not None
 
 
+def _is_cpu(device: Capabilities) -> bool:
+    return not device.is_gpu
+
+
 def _has_flash(device: Capabilities) -> bool:
     return device.has_flash_attention
 
@@ -70,6 +74,7 @@ TRITON = Feature(
 LIGER = Feature("Liger", _has_liger, "it needs a GPU; the same is computed in plain PyTorch")
 FLA = Feature("flash-linear-attention", _has_fla, "it needs a GPU; the same is computed in plain PyTorch")
 FLASH = Feature("flash attention", _has_flash, "it needs a GPU from Ampere on; packed examples are attended one by one")
+CPU = Feature("CPU", _is_cpu, "it is for the CPU")
 GROUPED_MM = Feature(
     "grouped products", _has_flash, "they need a GPU from Ampere on; a mixture's experts are multiplied one by one"
 )

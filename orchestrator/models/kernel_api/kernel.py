@@ -17,10 +17,13 @@ class Setting(NamedTuple):
     packing: bool = False
     compiled: bool = False
     long_context: LongContext = LongContext()
+    tree_tokens: int = 0
+    """Where prefixes are shared, the most tokens that a row computes."""
 
     @classmethod
     def of(cls, plan: Plan) -> "Setting":
-        return cls(plan.zero == 3, plan.packing, plan.compile, plan.long_context)
+        tree_tokens = plan.micro_batch_tokens if plan.share_prefixes else 0
+        return cls(plan.zero == 3, plan.packing, plan.compile, plan.long_context, tree_tokens)
 
 
 def _anywhere(_setting: Setting) -> bool:

@@ -28,29 +28,34 @@ def is_plain_scorer(module: nn.Module) -> bool:
     return isinstance(module, TokenScorer) and module.is_plain and module.dtype != torch.float16
 
 
-def fused_scores(scorer: TokenScorer, hidden: Tensor, targets: Tensor, summed: bool = False) -> Tensor:
-    return _scores(scorer, hidden, targets, summed, scorer.chunk_tokens, cross_entropy_)
+def fused_scores(scorer: TokenScorer, hidden: Tensor, targets: Tensor, counts: Tensor | None = None) -> Tensor:
+    return _scores(scorer, hidden, targets, counts, scorer.chunk_tokens, cross_entropy_)
 
 
-def triton_scores(scorer: TokenScorer, hidden: Tensor, targets: Tensor, summed: bool = False) -> Tensor:
+def triton_scores(scorer: TokenScorer, hidden: Tensor, targets: Tensor, counts: Tensor | None = None) -> Tensor:
     from orchestrator.models.kernels.triton_ops.cross_entropy import cross_entropy_
 
     tokens = scorer.chunk_tokens
     if hidden.dtype != torch.float32:
         tokens *= _LARGER_WITHOUT_A_COPY
-    return _scores(scorer, hidden, targets, summed, tokens, cross_entropy_)
+    return _scores(scorer, hidden, targets, counts, tokens, cross_entropy_)
 
 
 def _scores(
-    scorer: TokenScorer, hidden: Tensor, targets: Tensor, summed: bool, tokens: int, cross_entropy: CrossEntropy
+    scorer: TokenScorer,
+    hidden: Tensor,
+    targets: Tensor,
+    counts: Tensor | None,
+    tokens: int,
+    cross_entropy: CrossEntropy,
 ) -> Tensor:
     head_trains = scorer.weight.requires_grad
-    if not hidden.requires_grad or not len(hidden) or (head_trains and not summed):
-        return TokenScorer.forward(scorer, hidden, targets, summed)
+    if not hidden.requires_grad or not len(hidden) or (head_trains and counts is None):
+        return TokenScorer.forward(scorer, hidden, targets, counts)
     if head_trains:
-        return SummedScore.apply(hidden, scorer.weight, targets, tokens, cross_entropy)
+        return SummedScore.apply(hidden, scorer.weight, targets, counts, tokens, cross_entropy)
     scores = EachScore.apply(hidden, scorer.weight, targets, tokens, cross_entropy)
-    return scores.sum() if summed else scores
+    return scores if counts is None else (scores * counts).sum()
 
 
 def compare_scores(forward: Callable[..., Tensor], probe: Probe) -> Comparison:
@@ -113,28 +118,35 @@ class EachScore(torch.autograd.Function):
 
 
 class SummedScore(torch.autograd.Function):
-    """Gives the sum of the scores. A trained head's gradient is known beforehand only if all tokens count alike."""
+    """Gives the sum of the scores. A trained head's gradient is known beforehand only if each token's count is."""
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int, cross_entropy: CrossEntropy
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        counts: Tensor,
+        tokens: int,
+        cross_entropy: CrossEntropy,
     ) -> Tensor:
         scores = []
         d_hidden = torch.empty_like(hidden)
         is_rounded_often = len(hidden) > _MOST_ROUNDINGS * tokens
         d_weight = torch.zeros_like(weight, dtype=torch.float32 if is_rounded_often else weight.dtype)
         for rows, chunk_scores, gradient in _chunks(hidden, weight, targets, tokens, cross_entropy):
-            d_hidden[rows].addmm_(gradient, weight, beta=0, alpha=-1)
+            d_hidden[rows].addmm_(gradient, weight, beta=0, alpha=-1).mul_(counts[rows, None])
+            counted = hidden[rows].clone().mul_(counts[rows, None])
             if d_weight.dtype == weight.dtype:
-                d_weight.addmm_(gradient.T, hidden[rows], alpha=-1)
+                d_weight.addmm_(gradient.T, counted, alpha=-1)
             else:
-                d_weight.sub_(gradient.T @ hidden[rows])
+                d_weight.sub_(gradient.T @ counted)
             scores.append(chunk_scores)
         context.gradients = d_hidden, d_weight
-        return torch.cat(scores).sum()
+        return (torch.cat(scores) * counts).sum()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = context.gradients
         context.gradients = None
-        return d_hidden.mul_(gradient), d_weight.mul_(gradient).to(d_hidden.dtype), None, None, None
+        return d_hidden.mul_(gradient), d_weight.mul_(gradient).to(d_hidden.dtype), None, None, None, None

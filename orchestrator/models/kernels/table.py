@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from orchestrator.models.families.table import FAMILIES
-from orchestrator.models.kernel_api.features import FLASH, GROUPED_MM, LIGER, TRITON, Capabilities, Feature
+from orchestrator.models.kernel_api.features import CPU, FLASH, GROUPED_MM, LIGER, TRITON, Capabilities, Feature
 from orchestrator.models.kernel_api.kernel import Kernel, Setting, uncompiled
-from orchestrator.models.kernels import elementwise, experts, flash, head, liger, lora
+from orchestrator.models.kernels import elementwise, experts, flash, head, liger, lora, tree
 from orchestrator.models.network import Network
 
 
@@ -83,9 +83,27 @@ KERNELS = (
         flash.attend_at_once,
         flash.compare_attention,
         needs=(FLASH,),
-        applies=lambda setting: setting.packing,
+        applies=lambda setting: setting.packing and not setting.tree_tokens,
         method="attend",
         shape_rule=flash.attention_shapes,
+    ),
+    Kernel(
+        "flash attention over trees",
+        tree.has_tree_attention,
+        tree.attend_with_flash,
+        partial(tree.compare_tree_attention, tree.attend_with_flash),
+        needs=(FLASH,),
+        applies=lambda setting: setting.tree_tokens > 0,
+        method="attend_in_tree",
+    ),
+    Kernel(
+        "fused attention over trees",
+        tree.has_tree_attention,
+        tree.attend_on_cpu,
+        partial(tree.compare_tree_attention, tree.attend_on_cpu),
+        needs=(CPU,),
+        applies=lambda setting: setting.tree_tokens > 0,
+        method="attend_in_tree",
     ),
     Kernel(
         "grouped products for experts",

@@ -21,16 +21,21 @@ _MLP_CLASSES = re.compile(r".*(MLP|Mlp|FeedForward|FFN|DenseActDense|DenseGatedA
 _PARTS_OF_A_MIXTURE = ("experts", "router")
 
 
-def chunkable_modules(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:
+def chunkable_modules(layers: Sequence[nn.Module]) -> list[nn.Module]:
     """Gives the dense MLPs, the fused experts and the layers' own norms. The self-check proves them token-wise.
 
     A router sees all tokens at once, as its balancing loss is over whole examples.
     """
-    found = routed_layers(model)
+    found = []
     for layer in layers:
-        found += _dense_mlps(layer)
+        found += mlps_of(layer)
         found += [child for child in layer.children() if type(child).__name__.endswith("RMSNorm")]
     return list(dict.fromkeys(found))
+
+
+def mlps_of(layer: nn.Module) -> list[nn.Module]:
+    """Gives its fused experts and its dense MLPs."""
+    return [*routed_layers(layer), *_dense_mlps(layer)]
 
 
 def _dense_mlps(parent: nn.Module) -> Iterator[nn.Module]:
@@ -68,7 +73,7 @@ class _ChunkedForward:
         # that a layer saves, so it does not run a final MLP that the backward pass is about to run anyway.
         saved = _Save.apply(torch.empty(0, requires_grad=True), *inputs).grad_fn
         weights = [weight for weight in self.module.parameters() if weight.requires_grad]
-        return _InChunks.apply(self, saved, *inputs, *weights)
+        return _InChunks.apply(self, saved, len(inputs), *inputs, *weights)
 
     def chunks(self, count: int) -> list[slice]:
         chunks = [slice(start, start + self.tokens) for start in range(0, count, self.tokens)]
@@ -93,9 +98,8 @@ class _Save(torch.autograd.Function):
 
 class _InChunks(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, chunked: _ChunkedForward, saved: Any, *tensors: Tensor) -> Tensor:
-        weights = [weight for weight in chunked.module.parameters() if weight.requires_grad]
-        inputs = tensors[: len(tensors) - len(weights)]
+    def forward(context: Any, chunked: _ChunkedForward, saved: Any, input_count: int, *tensors: Tensor) -> Tensor:
+        inputs, weights = tensors[:input_count], tensors[input_count:]
         context.chunked, context.saved, context.weights = chunked, saved, weights
         context.random_state = _RandomState(inputs[0])
         rows = [tensor.flatten(0, -2) for tensor in inputs]
@@ -114,7 +118,7 @@ class _InChunks(torch.autograd.Function):
         inputs = context.saved.saved_tensors
         context.saved = None
         weights = context.weights
-        needs_gradient = context.needs_input_grad[2 : 2 + len(inputs)]
+        needs_gradient = context.needs_input_grad[3 : 3 + len(inputs)]
         rows = [tensor.flatten(0, -2) for tensor in inputs]
         of_outputs = gradient.flatten(0, -2)
         of_inputs = {place: inputs[place].new_empty(inputs[place].shape) for place in _true_places(needs_gradient)}
@@ -138,7 +142,7 @@ class _InChunks(torch.autograd.Function):
             for chunk in context.chunked.chunks(len(of_outputs)):
                 add_gradients_of(chunk)
         rounded = [of_weights.pop(place).to(weight.dtype) for place, weight in enumerate(weights)]
-        return None, None, *map(of_inputs.get, range(len(inputs))), *rounded
+        return None, None, None, *map(of_inputs.get, range(len(inputs))), *rounded
 
 
 def _true_places(flags: Sequence[bool]) -> list[int]:

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from orchestrator.models.kernel_api.features import Capabilities, Feature
+from orchestrator.models.kernel_api.features import CPU, Capabilities, Feature
 from orchestrator.models.kernels.flash import WIDEST_FLASH_HEAD
 from orchestrator.models.kernels.table import FEATURES
 from orchestrator.spec.hardware import Device
@@ -31,7 +31,7 @@ def kernel_tier_of(device: Device) -> KernelTier:
 def expected_features(tier: KernelTier, is_half: bool, insists_on_optional: bool) -> list[Feature]:
     """Gives what the workers will find, if they have the libraries that this machine has."""
     if tier == "cpu":
-        return []
+        return [CPU]
     card = Capabilities(
         is_gpu=True, runs_triton=tier in ("triton", "flash"), has_flash_attention=tier == "flash" and is_half
     )

@@ -120,6 +120,8 @@ def _flop_formula(operation: OpOverload) -> Callable[..., int] | None:
         return _flash_flops
     if operation is aten._scaled_dot_product_flash_attention_backward.default:
         return _flash_backward_flops
+    if operation in (aten._flash_attention_forward.default, aten._flash_attention_backward.default):
+        return None  # these depend on the values of the edges, and only rows that are not packed are timed
     return flop_registry.get(aten.addmm if operation is aten.addmm_.default else operation.overloadpacket)
 
 

@@ -33,8 +33,8 @@ def tuning_file(resolved: ResolvedJob, hardware: Hardware, workers: int) -> Tuni
     work = key_of(job.model_dump(include=_WORK), identity)  # type: ignore[arg-type]
     nodes = sorted(_rounded(node) for node in hardware.nodes)
     limits = job.resources.model_dump(include={"device_memory", "host_memory", "nvme_path"})
-    # Stored tunings are named without the keys of gathering and of long context, unless those are fixed.
-    optional = (*GATHERING_KEYS, *LongContext._fields)
+    # Stored tunings are named without these keys, unless they are fixed.
+    optional = (*GATHERING_KEYS, *LongContext._fields, "share_prefixes")
     fixed = job.plan.model_dump(exclude={key for key in optional if getattr(job.plan, key) is None})
     return TuningFile(tunings_folder(job) / work, key_of(nodes, workers, limits, fixed))
 

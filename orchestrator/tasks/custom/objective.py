@@ -13,7 +13,7 @@ from orchestrator.models.network import Network
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.extensions import describe_fault
 from orchestrator.spec.job import Job
-from orchestrator.tasks.base import LENGTHS, Batch, Objective, packed, padded_inputs, true_positions
+from orchestrator.tasks.base import ROW, Batch, Objective, packed, padded_inputs, true_positions
 from orchestrator.tasks.custom.interface import users_task
 from orchestrator.tasks.sequence_head import SequenceHead
 
@@ -36,7 +36,7 @@ class TokenStates:
     def outputs(self, network: Network, batch: Batch) -> torch.Tensor:
         """Returns [tokens, hidden]."""
         if self._packing:
-            return network.packed_hidden_states(batch["input_ids"], batch[LENGTHS])[0]
+            return network.packed_hidden_states(batch[ROW])
         return network.hidden_states(input_ids=batch["input_ids"]).flatten(0, 1).index_select(0, batch["positions"])
 
 
@@ -63,7 +63,7 @@ class CustomObjective(Objective):
             batch |= padded_inputs(sequences)
         if self._forward:
             for name, tensor in self._forward.collate(sequences).items():
-                batch[name if name == LENGTHS else _FOR_THE_MODEL + name] = tensor
+                batch[name if name == ROW else _FOR_THE_MODEL + name] = tensor
         return batch
 
     def loss_sum(self, network: Network, batch: Batch) -> torch.Tensor:
@@ -74,7 +74,7 @@ class CustomObjective(Objective):
         loss = self._loss_sum(network, users_batch)
         if not self._kind.scores:
             return loss, None
-        examples = len(batch[LENGTHS]) if LENGTHS in batch else len(self._model_inputs(batch)["input_ids"])
+        examples = len(batch[ROW].lengths) if ROW in batch else len(self._model_inputs(batch)["input_ids"])
         outcomes = self._task.outcomes(network, users_batch)
         if not isinstance(outcomes, torch.Tensor) or outcomes.dim() not in (1, 2) or len(outcomes) != examples:
             raise JobError(
@@ -112,14 +112,14 @@ class CustomObjective(Objective):
         """Puts the model's outputs in the place of its inputs."""
         if self._forward is None:
             return batch
-        own = {name: batch[name] for name in batch if name != LENGTHS and not name.startswith(_FOR_THE_MODEL)}
+        own = {name: batch[name] for name in batch if name != ROW and not name.startswith(_FOR_THE_MODEL)}
         key = "outputs" if self._kind.head else "hidden_states"
         return own | {key: self._forward.outputs(network, self._model_inputs(batch))}
 
     def _model_inputs(self, batch: Batch) -> Batch:
         if self._forward is None:
             return batch
-        names = [name for name in batch if name == LENGTHS or name.startswith(_FOR_THE_MODEL)]
+        names = [name for name in batch if name == ROW or name.startswith(_FOR_THE_MODEL)]
         return {name.removeprefix(_FOR_THE_MODEL): batch[name] for name in names}
 
     def _joined(self, arrays: list[np.ndarray]) -> torch.Tensor:
