@@ -4,7 +4,7 @@ import gc
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
 import torch
@@ -19,6 +19,7 @@ from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.engine.worker import train_worker
 from orchestrator.spec.events import LibraryLog, Listener, StateFile
 from orchestrator.spec.hardware import Node
+from orchestrator.spec.job import Job
 from orchestrator.storage.checkpoints import check_here
 from orchestrator.storage.location import Location
 
@@ -52,6 +53,9 @@ class InProcessLauncher:
 
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
         return check_here(folder, files)
+
+    def starting_early(self, job: Job, workers: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], bool]) -> Failure | None:
         gc.collect()  # what a failed attempt left in cycles

@@ -1,7 +1,7 @@
 """The interface to where workers run: in this process, or on Ray."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Protocol
 
 from orchestrator.cluster.failures import Failure
@@ -9,6 +9,7 @@ from orchestrator.data.encoding import ChunkMap
 from orchestrator.engine.assignment import Assignment
 from orchestrator.spec.events import Listener, StateFile
 from orchestrator.spec.hardware import Node
+from orchestrator.spec.job import Job
 from orchestrator.storage.location import Location
 
 
@@ -50,6 +51,9 @@ class Launcher(Protocol):
 
     def check(self, folder: Location, files: list[StateFile]) -> Iterable[str | None]:
         """Tells what is wrong with each file of a checkpoint, or None for one that is intact."""
+
+    def starting_early(self, job: Job, workers: int) -> AbstractContextManager[None]:
+        """Inside, the workers of the next attempt may already start, while its plan is made and its model fetched."""
 
     def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], bool]) -> Failure | None:
         """Trains in fresh workers, until they finish, stop or fail."""

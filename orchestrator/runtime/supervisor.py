@@ -13,6 +13,7 @@ from orchestrator.runtime.checkpoint_choice import first_intact, named_checkpoin
 from orchestrator.runtime.context import VerbContext
 from orchestrator.runtime.identity import reference_key
 from orchestrator.runtime.recovery import FailedAttempt, RetryPolicy
+from orchestrator.runtime.remembered_plan import remembered_plan
 from orchestrator.runtime.request import Request
 from orchestrator.spec.errors import DoesNotFitError, JobError, StoppedError
 from orchestrator.spec.events import Event, ModelSaved, Notice, Phase, Planned, Recovered, Stepped, StopFailed
@@ -51,7 +52,8 @@ class Supervisor:
         while not self._finished:
             self._stopper.unsaved_work = False
             hardware, workers = self._scaler.gather()
-            with holding_machines(self._launcher, workers):  # the attempt takes their slots over
+            starting = self._launcher.starting_early(self._resolved.job, workers)
+            with holding_machines(self._launcher, workers), starting:  # the attempt takes their slots over
                 planned = self._plan(hardware, workers)
                 checkpoint = self._latest_checkpoint()
                 self._announce(cause, planned, checkpoint.step if checkpoint else 0)
@@ -66,8 +68,7 @@ class Supervisor:
                 return choose_plan(self._resolved, hardware, workers, [*failed, last_plan])
         if not failed:
             tuned = tuned_plan(self._resolved, hardware, workers, self._emit)
-            if tuned:
-                return tuned
+            return tuned or remembered_plan(self._resolved, hardware, workers)
         try:
             return choose_plan(self._resolved, hardware, workers, failed)
         except DoesNotFitError:

@@ -21,6 +21,17 @@ from orchestrator.spec.errors import JobError
 from orchestrator.spec.units import MIB
 
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
+# One node with no autoscaler and nobody to read metrics has little to report, and each report stalls a CPU worker.
+_SELDOM_AWAKE = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "raylet_report_resources_period_milliseconds": 500,
+    "raylet_check_gc_period_milliseconds": 2000,
+    "kill_idle_workers_interval_ms": 2000,
+    "local_fs_monitor_interval_ms": 5000,
+    "object_manager_timer_freq_ms": 1000,
+}
 
 
 @contextmanager
@@ -110,6 +121,7 @@ def _private(dashboard: bool) -> Iterator[Path]:
                 dashboard_port=0,
                 object_store_memory=256 * MIB,  # only rows of data pass through it
                 runtime_env=workers,
+                _system_config=_SELDOM_AWAKE,
                 _temp_dir=str(scratch),
                 **_QUIET,
             )

@@ -10,11 +10,10 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
-from ray.train.torch import TorchTrainer
 
 from orchestrator.cluster.failures import Cause, Failure, root_cause
 from orchestrator.cluster.launcher import Supply, holding_machines
@@ -25,9 +24,10 @@ from orchestrator.cluster.ray.capacity import Capacity
 from orchestrator.cluster.ray.connect import connected
 from orchestrator.cluster.ray.encode_tasks import in_ray_tasks
 from orchestrator.cluster.ray.inspection import Inspection
-from orchestrator.cluster.ray.mailbox import POLL_SECONDS, Mailbox, call_until_answered
+from orchestrator.cluster.ray.internals import LeanTrainer, prepare_private_ray
+from orchestrator.cluster.ray.mailbox import POLL_SECONDS, Mailbox, Placed, call_until_answered
 from orchestrator.cluster.ray.nodes import TrainingNodes, live_types
-from orchestrator.cluster.ray.worker import FileRendezvous, Placed, TcpRendezvous, Worker
+from orchestrator.cluster.ray.worker import FileRendezvous, TcpRendezvous, Worker
 from orchestrator.cluster.staging import stage
 from orchestrator.cluster.stopping import Stopper
 from orchestrator.data.cache import cache_path
@@ -67,8 +67,24 @@ def on_ray(
     connection = connected(address, dashboard=for_trials, variables=values_of(job.resources.env))
     # Connecting puts Ray's own handlers on its loggers and on SIGTERM, so ours are set again after it.
     with printing_to(emit), connection as private_scratch, logging_to(emit), stopper.handling_signals():
+        if private_scratch:
+            prepare_private_ray()
         nodes = TrainingNodes(job.resources.accelerator, Inspection(job.without_rows(), folders))
         yield RayLauncher(private_scratch, nodes)
+
+
+class _Workers(NamedTuple):
+    """Those of one attempt, from the moment that they begin to start."""
+
+    mailbox: Any
+    fitting: Future[object]
+    scratch: tempfile.TemporaryDirectory[str]
+
+    def dismiss(self, seconds_to_wait: float = 0) -> None:
+        """Those that are still alive end themselves. Only then does Train give their resources back."""
+        ray.kill(self.mailbox)
+        wait([self.fitting], seconds_to_wait)
+        self.scratch.cleanup()
 
 
 class RayLauncher:
@@ -85,6 +101,7 @@ class RayLauncher:
         self._nodes_in_use: set[str] = set()
         self._is_warned = False
         self._looked_at = 0.0
+        self._started_early: _Workers | None = None
 
     def probe(self) -> list[Node]:
         nodes = self._nodes.probe()
@@ -134,6 +151,20 @@ class RayLauncher:
             else:
                 yield from check_here(folder, share)
 
+    @contextmanager
+    def starting_early(self, job: Job, workers: int) -> Iterator[None]:
+        """On a cluster they would take their GPUs from other jobs, so there they start with the attempt."""
+        if self._scratch:
+            self._started_early = self._start(job, workers)
+        try:
+            yield
+        except Exception:  # an interrupt does not wait
+            if self._started_early:
+                self._started_early.dismiss(_SECONDS_TO_END_WORKERS)
+            raise
+        finally:
+            self._started_early = None
+
     def attempt(self, assignment: Assignment, emit: Listener, should_stop: Callable[[], bool]) -> Failure | None:
         return self.direct(assignment, emit, lambda: Signal.STOP if should_stop() else Signal.GO_ON)
 
@@ -144,26 +175,22 @@ class RayLauncher:
         self.stage(assignment, emit)
         self.ask_for(0)  # the workers need the slots that were held for them
         emit(Phase(title="Starting the workers"))
-        mailbox = ray.remote(Mailbox).options(**on_node(self._own_node)).remote()
-        # Train insists on storage, but keeps nothing of ours, and needs it only on this node. In the run's bucket it
-        # would ask for rights that the cluster's roles lack.
-        scratch = tempfile.TemporaryDirectory(prefix="ray-train-", dir=self._scratch, ignore_cleanup_errors=True)
+        workers = self._started_early or self._start(assignment.job, assignment.plan.workers)
+        self._started_early = None
         try:
-            fitting = _in_background(self._trainer(assignment, mailbox, scratch.name).fit)
-            reported, silence = self._relay(mailbox, fitting, emit, order)
+            call_until_answered(lambda: ray.get(workers.mailbox.assign.remote(assignment)))
+            reported, silence = self._relay(workers.mailbox, workers.fitting, emit, order)
         except ray.exceptions.OutOfMemoryError:  # Ray kills the newest processes, not the largest
             return Failure(cause=Cause.MEMORY, message="a node ran out of memory")
         except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
             return Failure(cause=Cause.DISCONNECTED, message="the connection to the workers was lost")
         except StoppedError:
-            ray.kill(mailbox)
-            wait([fitting], _SECONDS_TO_END_WORKERS)  # so that Train gives their resources back
+            workers.dismiss(_SECONDS_TO_END_WORKERS)
             raise
         finally:
-            ray.kill(mailbox)  # workers that are still alive end themselves
+            workers.dismiss()
             self.ask_for(0)
-            scratch.cleanup()
-        error = fitting.exception()
+        error = workers.fitting.exception()
         if error is None:
             return None
         emit(LibraryLog(text=str(error)))
@@ -210,17 +237,24 @@ class RayLauncher:
                     emit(event)
         return failures, time.monotonic() - heard_at
 
-    def _trainer(self, assignment: Assignment, mailbox: Any, scratch: str) -> TorchTrainer:
+    def _start(self, job: Job, workers: int) -> _Workers:
+        mailbox = ray.remote(Mailbox).options(**on_node(self._own_node)).remote()
+        # Train insists on storage, but keeps nothing of ours, and needs it only on this node. In the run's bucket it
+        # would ask for rights that the cluster's roles lack.
+        scratch = tempfile.TemporaryDirectory(prefix="ray-train-", dir=self._scratch, ignore_cleanup_errors=True)
+        return _Workers(mailbox, _in_background(self._trainer(job, workers, mailbox, scratch.name).fit), scratch)
+
+    def _trainer(self, job: Job, workers: int, mailbox: Any, scratch: str) -> LeanTrainer:
         name = uuid.uuid4().hex  # Train resumes a name that it has seen
-        cpus = self.capacity.cpus_for_each(assignment.plan.workers)
+        cpus = self.capacity.cpus_for_each(workers)
         rendezvous_file = self._scratch and self._scratch / name
-        timeout = int(parse_seconds(assignment.job.resources.collective_timeout))
-        worker = Worker(assignment, mailbox, max(1, int(cpus)), rendezvous_file)
-        return TorchTrainer(
+        timeout = int(parse_seconds(job.resources.collective_timeout))
+        worker = Worker(mailbox, max(1, int(cpus)), rendezvous_file)
+        return LeanTrainer(
             lambda: worker.run(),
             torch_config=FileRendezvous() if rendezvous_file else TcpRendezvous(timeout_s=timeout),
             scaling_config=ScalingConfig(
-                num_workers=assignment.plan.workers,
+                num_workers=workers,
                 use_gpu=self._nodes.use_gpus,
                 resources_per_worker=self._nodes.slot | {"CPU": cpus},
             ),

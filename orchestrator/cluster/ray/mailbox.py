@@ -16,20 +16,35 @@ from typing import Any, Self
 
 import ray
 
-from orchestrator.engine.assignment import Order, Signal
+from orchestrator.engine.assignment import Assignment, Order, Signal
 from orchestrator.spec.events import Event, LibraryLog
 
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.5
+"""Each call wakes three processes, which a CPU worker pays for."""
+
+
+class Placed(Event):
+    """A worker has started on the node with this id."""
+
+    node: str
 
 
 class Mailbox:
-    """It runs as an actor on the driver's node."""
+    """It runs as an actor on the driver's node. Nothing that passes through it may make it import torch."""
 
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._posted: Counter[int] = Counter()
         self._collected = 0
+        self._assignment: Assignment | None = None
         self._order: Order = Signal.GO_ON
+
+    def assign(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+
+    def assignment(self) -> Assignment | None:
+        """Workers may start before the driver has a plan for them."""
+        return self._assignment
 
     def post(self, rank: int, posted_before: int, events: list[Event]) -> Order:
         new = events[self._posted[rank] - posted_before :]

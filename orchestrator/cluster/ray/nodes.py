@@ -73,6 +73,11 @@ class TrainingNodes:
     def probe(self) -> list[Node]:
         """Asks known nodes for a sign of life too: Ray takes a while to notice that a machine is gone."""
         usable = self._usable()
+        own = ray.get_runtime_context().get_node_id()
+        if usable.keys() == {own} and not self.use_gpus:  # a task takes seconds to start, and only a GPU calls for one
+            self.known.setdefault(own, describe_node(usable[own].cpus, gpus=0))
+            self.known = {own: self.known[own]}
+            return [self.known[own]]
         new = usable.keys() - self.known.keys()
         if self._inspection:
             new = self._inspection.passed_by(new)

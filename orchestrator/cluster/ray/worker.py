@@ -1,6 +1,7 @@
-"""What Ray Train runs in each worker."""
+"""What Ray Train runs in each worker. Train's controller imports this too, so the engine is imported late."""
 
 import gc
+import time
 import traceback
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,18 +14,13 @@ from ray.train.backend import Backend
 
 from orchestrator.cluster.environment import importing
 from orchestrator.cluster.failures import Failure
-from orchestrator.cluster.ray.mailbox import EventSender
+from orchestrator.cluster.ray.mailbox import EventSender, Placed, call_until_answered
 from orchestrator.engine.assignment import Assignment, Signal
-from orchestrator.engine.ranks import join_on_this_node
 from orchestrator.spec.errors import RunError
-from orchestrator.spec.events import Event, LibraryLog
+from orchestrator.spec.events import LibraryLog
 from orchestrator.spec.units import parse_seconds
 
-
-class Placed(Event):
-    """A worker has started on the node with this id."""
-
-    node: str
+_SECONDS_BETWEEN_ASKING = 0.2
 
 
 class _NoProcessGroup(Backend):
@@ -49,7 +45,6 @@ class FileRendezvous(TcpRendezvous):
 
 @dataclass(frozen=True)
 class Worker:
-    assignment: Assignment
     mailbox: Any
     threads: int
     rendezvous_file: Path | None
@@ -70,9 +65,10 @@ class Worker:
     def _train(self, sender: EventSender, rank: int, size: int) -> None:
         with importing():
             from orchestrator.engine.measuring import measure_plans
+            from orchestrator.engine.ranks import join_on_this_node
             from orchestrator.engine.worker import train_worker
         gc.freeze()
-        assignment = self.assignment
+        assignment = self._awaited_assignment()
         device = _device()
         torch.set_num_threads(self.threads)  # Ray sets 1 for a GPU worker, which would throttle offloaded Adam
         if device.type == "cuda":
@@ -85,6 +81,12 @@ class Worker:
             measure_plans(assignment, device, sender.emit, lambda: sender.order)
         else:
             train_worker(assignment, device, sender.emit, lambda: sender.order is Signal.STOP)
+
+    def _awaited_assignment(self) -> Assignment:
+        """No GPU is touched before it has come."""
+        while not (assignment := call_until_answered(lambda: ray.get(self.mailbox.assignment.remote()))):
+            time.sleep(_SECONDS_BETWEEN_ASKING)
+        return assignment
 
 
 def _device() -> torch.device:
