@@ -17,6 +17,7 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from orchestrator.models.kernels.products import CACHE_CAPACITY
 from orchestrator.spec.plan import Plan
 
 # glibc's `mallopt`.
@@ -26,6 +27,8 @@ _M_MMAP_MAX = -4
 _M_PERTURB = -6
 _USUAL_MMAP_MAX = 65536
 _CACHED_STACKS = 4
+_KERNEL_CACHES = (CACHE_CAPACITY, "LRU_CACHE_CAPACITY")
+_SHAPES_OF_A_PASS = 48
 
 
 class MemoryMeter:
@@ -79,6 +82,9 @@ def return_freed_tensors(device: torch.device, at_once: bool) -> None:
 
 def configure_malloc(device: torch.device, plan: Plan, is_capped: bool) -> None:
     """A page that goes back to the system costs a fault at its next use, so a plan with memory to spare keeps it."""
+    if device.type == "cpu":  # each micro-batch has new shapes, and the code for one takes over half a MiB
+        for variable in _KERNEL_CACHES:
+            os.environ.setdefault(variable, str(_SHAPES_OF_A_PASS))
     at_once = is_capped or plan.trades_speed_for_memory
     return_freed_tensors(device, at_once)
     if device.type == "cpu" and not at_once and plan.keep_gathered and plan.workers > 1:
@@ -122,8 +128,8 @@ def _cpu_cap(limit: int, exact: bool) -> Iterator[None]:
     if exact:
         return_freed_tensors(torch.device("cpu"), at_once=True)  # else they count against the cap
         libc.mallopt(_M_PERTURB, 0xFF)  # zeroes new blocks: the cap counts them at once, the meter only once written
-        # Else, on CPUs that compute in bf16, the code compiled for each shape of matrix is kept.
-        os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
+        # Else the code that oneDNN compiles for each shape of matrix is kept.
+        os.environ.update(zip(_KERNEL_CACHES, ("0", "1"), strict=True))
     _settle_idle_process()
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     wanted = _process_bytes()["VmData"] + limit

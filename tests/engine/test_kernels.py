@@ -21,6 +21,7 @@ from orchestrator.models.kernel_api.self_check import Comparison, Probe
 from orchestrator.models.kernels import flash, table, tree
 from orchestrator.models.kernels.head import EachScore, SummedScore, cross_entropy_
 from orchestrator.models.kernels.lora import fused_lora
+from orchestrator.models.kernels.products import CACHE_CAPACITY, product
 from orchestrator.models.kernels.table import KERNELS, features_of
 from orchestrator.models.loading import ModelLoader
 from orchestrator.spec.events import Notice
@@ -65,6 +66,15 @@ def test_our_kernels_are_named_and_learn_what_the_reference_does(tiny_job, famil
     own, plain = (train_here(assign(tiny_job(keys, family), kernels=kind)) for kind in ("auto", "reference"))
     assert own.curve == pytest.approx(plain.curve, rel=1e-4)
     assert (said(own), said(plain)) == (f"Kernels: {names}.", "")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_large_product_keeps_fp32(monkeypatch, is_transposed):
+    monkeypatch.delenv(CACHE_CAPACITY, raising=False)
+    rows, weight, bias = torch.randn(131, 520), torch.randn(520, 520), torch.randn(520)
+    weight = weight.T if is_transposed else weight
+    expected = functional.linear(rows.double(), weight.double(), bias.double())
+    assert (product(rows, weight, bias) - expected).norm() < 1e-6 * expected.norm()
 
 
 def test_fused_lora_drops_what_peft_does(tiny_job):

@@ -4,7 +4,7 @@ torch's `linear_cross_entropy` computes the logits twice unless their losses are
 a chunk, and is missing from the older versions of torch that are supported.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from orchestrator.models.kernel_api.self_check import Comparison, Probe
+from orchestrator.models.kernels.products import product
 from orchestrator.models.scorer import TokenScorer
 
 Tensor = torch.Tensor
@@ -83,17 +84,9 @@ def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
     return scores.flatten()
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int, cross_entropy: CrossEntropy
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yields each chunk's rows, its scores, and the gradient of their negative by the logits, in one buffer."""
+def _chunks(count: int, tokens: int) -> list[slice]:
     # Were they cut evenly, fewer tokens could make a larger chunk, and need more memory than the dry-run step did.
-    tokens = min(tokens, len(hidden))
-    buffer = hidden.new_empty(tokens, len(weight))
-    for start in range(0, len(hidden), tokens):
-        rows = slice(start, start + tokens)
-        logits = buffer[: len(targets[rows])].addmm_(hidden[rows], weight.T, beta=0)
-        yield rows, cross_entropy(logits, targets[rows]), logits
+    return [slice(start, start + tokens) for start in range(0, count, tokens)]
 
 
 class EachScore(torch.autograd.Function):
@@ -104,17 +97,19 @@ class EachScore(torch.autograd.Function):
         context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int, cross_entropy: CrossEntropy
     ) -> Tensor:
         scores = hidden.new_empty(len(hidden), dtype=torch.float32)
-        d_hidden = torch.empty_like(hidden)
-        for rows, chunk_scores, gradient in _chunks(hidden, weight, targets, tokens, cross_entropy):
-            scores[rows] = chunk_scores
-            d_hidden[rows].addmm_(gradient, weight, beta=0, alpha=-1)
-        context.save_for_backward(d_hidden)
+        of_negative = torch.empty_like(hidden)
+        for rows in _chunks(len(hidden), tokens):
+            logits = product(hidden[rows], weight)
+            scores[rows] = cross_entropy(logits, targets[rows])
+            of_negative[rows] = product(logits, weight.T)
+            del logits  # before the next are made
+        context.save_for_backward(of_negative)
         return scores
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (d_hidden,) = context.saved_tensors
-        return (d_hidden * gradient[:, None]).to(d_hidden.dtype), None, None, None, None
+        (of_negative,) = context.saved_tensors
+        return (of_negative * -gradient[:, None]).to(of_negative.dtype), None, None, None, None
 
 
 class SummedScore(torch.autograd.Function):
@@ -134,14 +129,16 @@ class SummedScore(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden)
         is_rounded_often = len(hidden) > _MOST_ROUNDINGS * tokens
         d_weight = torch.zeros_like(weight, dtype=torch.float32 if is_rounded_often else weight.dtype)
-        for rows, chunk_scores, gradient in _chunks(hidden, weight, targets, tokens, cross_entropy):
-            d_hidden[rows].addmm_(gradient, weight, beta=0, alpha=-1).mul_(counts[rows, None])
+        for rows in _chunks(len(hidden), tokens):
+            logits = product(hidden[rows], weight)
+            scores.append(cross_entropy(logits, targets[rows]))
+            d_hidden[rows] = product(logits, weight.T).mul_(-counts[rows, None])
             counted = hidden[rows].clone().mul_(counts[rows, None])
             if d_weight.dtype == weight.dtype:
-                d_weight.addmm_(gradient.T, counted, alpha=-1)
+                d_weight.addmm_(logits.T, counted, alpha=-1)
             else:
-                d_weight.sub_(gradient.T @ counted)
-            scores.append(chunk_scores)
+                d_weight.sub_(logits.T @ counted)
+            del logits, counted
         context.gradients = d_hidden, d_weight
         return (torch.cat(scores) * counts).sum()
 

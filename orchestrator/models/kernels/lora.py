@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from orchestrator.models.adapter_names import NAME
 from orchestrator.models.kernel_api.self_check import Comparison, Probe
+from orchestrator.models.kernels.products import product
 from orchestrator.models.quantization.layers import QuantizedLinear
 
 Tensor = torch.Tensor
@@ -49,7 +50,7 @@ class _Product(torch.autograd.Function):
         del dropped
         context.save_for_backward(inputs, kept, low, down, up)
         context.scale, context.base = scale / (1 - rate), base
-        return nn.functional.linear(inputs, _matrix(base), base.bias).addmm_(low, up.T)
+        return product(inputs, _matrix(base), base.bias).addmm_(low, up.T)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -58,7 +59,7 @@ class _Product(torch.autograd.Function):
         of_down = of_low.T @ (inputs if kept is None else inputs * kept)
         of_inputs = None
         if context.needs_input_grad[0] and kept is None:
-            of_inputs = (gradient @ _matrix(context.base)).addmm_(of_low, down)
+            of_inputs = product(gradient, _matrix(context.base).T).addmm_(of_low, down)
         elif context.needs_input_grad[0]:
             of_inputs = (of_low @ down).mul_(kept).addmm_(gradient, _matrix(context.base))
         return of_inputs, of_down, gradient.T @ low, None, None, None

@@ -116,6 +116,8 @@ def _infer(operation: OpOverload, description: Any, _types: tuple[type, ...]) ->
 def _flop_formula(operation: OpOverload) -> Callable[..., int] | None:
     if "grouped_mm" in operation.name():
         return _grouped_flops
+    if "_linear_pointwise" in operation.name():
+        return _linear_flops
     if operation is aten._scaled_dot_product_flash_attention.default:
         return _flash_flops
     if operation is aten._scaled_dot_product_flash_attention_backward.default:
@@ -141,6 +143,10 @@ def _flash_backward_flops(_gradient: Any, query: torch.Tensor, key: torch.Tensor
 def _grouped_flops(left: torch.Tensor, right: torch.Tensor, *_arguments: Any, **_options: Any) -> int:
     """Counts the grouped products of an MoE layer, for which torch has no formula."""
     return 2 * left.numel() * right.shape[-1]
+
+
+def _linear_flops(rows: torch.Tensor, weight: torch.Tensor, *_arguments: Any, **_options: Any) -> int:
+    return 2 * len(rows) * weight.numel()
 
 
 def _on_meta(layout: TensorLayout) -> torch.Tensor:

@@ -1,0 +1,23 @@
+"""The large matrix products of our fused kernels, through the faster library of the CPU.
+
+Torch multiplies fp32 with MKL, which leaves half of AVX-512 unused on AMD's processors. oneDNN uses all of it anywhere.
+"""
+
+import os
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CACHE_CAPACITY = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
+"""oneDNN compiles code for each shape, and keeps as many as this variable says."""
+_FEWEST_MULTIPLICATIONS = 2**25  # a smaller product would not repay that compiling
+_HAS_AVX_512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Takes [rows, inputs] and [outputs, inputs], like `functional.linear`. It gives no gradient."""
+    suits_onednn = _HAS_AVX_512 and rows.is_cpu and rows.dtype == torch.float32
+    if suits_onednn and len(rows) * weight.numel() >= _FEWEST_MULTIPLICATIONS and os.environ.get(CACHE_CAPACITY) != "0":
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return functional.linear(rows, weight, bias)
