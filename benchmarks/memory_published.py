@@ -101,7 +101,7 @@ class StockModel(TracedModel):
         if row["activation_checkpointing"] == "selective":
             self._network.recompute = partial(_recompute_selectively, self._layers)
 
-    def _loss(self, shape: Shape, packing: bool) -> Callable[[], torch.Tensor]:
+    def _loss(self, shape: Shape, _setting: object) -> Callable[[], torch.Tensor]:
         model, tokens = self._network.model, torch.ones(len(shape), shape[0].length, dtype=torch.long)
         held = []  # a stock loop holds the output, and with it the logits, until the backward pass has ended
 
@@ -141,6 +141,7 @@ def _fixed_settings_of(row: Row) -> dict[str, Any]:
         "micro_batch": row["micro_batch"],
         "recompute": 0.0 if row["activation_checkpointing"] == "none" else 1.0,
         "packing": False,
+        "share_prefixes": False,
         "kernels": "reference",
         "compile": False,
     }

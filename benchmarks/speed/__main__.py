@@ -8,63 +8,80 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.speed.contest import Contest, Result
 from benchmarks.speed.watching import watch
 from benchmarks.speed.workloads import WORKLOADS
-from orchestrator.models.loading import DTYPES
 from orchestrator.spec.units import GIB
 
-HEADER = """| Workload | Trainer | Setting | Tokens/s | Of the limit | Peak GiB | First step, s | Evaluation loss |
-|---|---|---|--:|--:|--:|--:|--:|"""
+HEADER = """| Workload | Trainer | Setting | Tokens/s | Peak GiB | First step, s | Evaluation loss |
+|---|---|---|--:|--:|--:|--:|"""
 
 
-def matmul_limit(dtype: torch.dtype) -> float:
-    """Operations a second, in the quickest of ten large products."""
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
-    for _ in range(10):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
-
-
-def alternating(rounds: int, *ways: Callable[[], Result]) -> list[Result]:
-    """The medians of each. Every other round goes backwards, so that a drift of the machine hits all alike."""
-    results: list[list[Result]] = [[] for _ in ways]
+def alternating(rounds: int, *ways: Callable[[], Any]) -> list[list[Any]]:
+    """Gives the results of each way. Every other round goes backwards, so that the machine's drift hits all alike."""
+    results: list[list[Any]] = [[] for _ in ways]
     for number in range(rounds):
         for way, own in list(zip(ways, results, strict=True))[:: -1 if number % 2 else 1]:
             own.append(way())
             print(f"  {own[-1]}", file=sys.stderr, flush=True)
-    columns = ([*zip(*own, strict=True)] for own in results)
-    return [Result(*map(statistics.median, figures[:3]), figures[3][0], figures[4][0]) for figures in columns]
+    return results
 
 
-def compare(name: str, contest: Contest, rounds: int) -> None:
-    limit, best = matmul_limit(DTYPES[contest.job.train.precision]), contest.best_setting()
+def ratio(figure: str, ours: list[Result], theirs: list[Result]) -> str:
+    """Gives the median over the rounds, with the lowest and the highest."""
+    ratios = [getattr(own, figure) / getattr(other, figure) for own, other in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):.2f} × ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def print_row(name: str, trainer: str, results: list[Result]) -> None:
+    speeds = ", ".join(f"{result.tokens_per_second:.0f}" for result in results)
+    peak = statistics.median(result.peak_bytes for result in results) / GIB
+    first = statistics.median(result.first_step_seconds for result in results)
+    loss = f"{results[0].loss:.4f}" if results[0].loss else ""
+    print(f"| {name} | {trainer} | {results[0].setting} | {speeds} | {peak:.2f} | {first:.0f} | {loss} |")
+
+
+def print_rivals(name: str, rival: str, ours: list[Result], theirs: list[Result]) -> None:
+    print_row(name, "ours", ours)
+    print_row(name, rival, theirs)
+    speed, memory = (ratio(figure, ours, theirs) for figure in ("tokens_per_second", "peak_bytes"))
+    print(f"{name}: {speed} the speed of {rival}, in {memory} the memory")
+
+
+def compare(name: str, contest: Contest, rounds: int, with_defaults: bool) -> None:
+    best = contest.best_setting()
     ours, tuned = alternating(rounds, contest.ours, lambda: contest.theirs(best))
-    defaults, flops = contest.theirs({}, steps=max(2, contest.job.train.steps // 2)), contest.flops_a_token()
-    for trainer, result in (("ours", ours), (contest.peer, tuned), (contest.peer, defaults)):
-        speed, peak, first, loss, setting = result
-        figures = f"{speed:.0f} | {speed * flops / limit:.0%} | {peak / GIB:.2f} | {first:.0f}"
-        print(f"| {name} | {trainer} | {setting} | {figures} | {f'{loss:.4f}' if loss else ''} |")
-    over_tuned, over_defaults = (ours.tokens_per_second / it.tokens_per_second for it in (tuned, defaults))
-    print(f"{name}: {over_tuned:.2f} × tuned, {over_defaults:.2f} × defaults; limit {limit / 1e9:.0f} GFLOP/s")
+    print_rivals(name, f"tuned {contest.peer}", ours, tuned)
+    print(f"{name}: {contest.describe_data()}")
+    if with_defaults:
+        defaults = contest.theirs({}, steps=max(2, contest.job.train.steps // 2))
+        print_rivals(name, f"{contest.peer}'s defaults", ours, [defaults] * rounds)
+
+
+def against_unshared(name: str, contest: Contest, rounds: int) -> None:
+    ours, unshared = alternating(rounds, contest.ours, lambda: contest.ours({"plan.share_prefixes": False}))
+    print_rivals(name, "our unshared plan", ours, unshared)
+    print(f"{name}: {contest.describe_data()}")
 
 
 def cost_of_ray(contest: Contest, rounds: int, scratch: Path) -> None:
     keys = {"data.eval": None}  # the bare script does not evaluate either
-    ray, plain = alternating(rounds, lambda: contest.ours(keys), lambda: contest.ours(keys, ("--no-ray",)))
-    print(f"A step through Ray: {plain.tokens_per_second / ray.tokens_per_second:.2f} × one with --no-ray")
-    command = [sys.executable, "-m", "benchmarks.speed.bare", contest.job.model.path, str(file := scratch / "bare")]
-    ours, bare = ray.first_step_seconds, watch(command, file).step_ends[0]
-    print(f"First step: {ours:.0f} s, and {bare:.0f} s for a bare TorchTrainer: {ours / bare:.2f} ×")
+
+    def bare() -> Result:
+        (file := scratch / "bare").unlink(missing_ok=True)
+        watched = watch([sys.executable, "-m", "benchmarks.speed.bare", contest.job.model.path, str(file)], file)
+        return Result(0, watched.peak_rss, watched.step_ends[0], None, "a bare TorchTrainer")
+
+    plain, ray, least = alternating(rounds, lambda: contest.ours(keys, ("--no-ray",)), lambda: contest.ours(keys), bare)
+    print(f"A step through Ray takes {ratio('tokens_per_second', plain, ray)} one with --no-ray")
+    seconds = [statistics.median(result.first_step_seconds for result in results) for results in (ray, least)]
+    print(f"The first step takes {ratio('first_step_seconds', ray, least)} a bare TorchTrainer's: {seconds} s")
 
 
 def ten_times_the_steps(contest: Contest) -> None:
@@ -83,11 +100,7 @@ def sharded(contest: Contest, rounds: int) -> None:
     keys = {"resources.workers": 2, "plan.zero": 3, "data.eval": None}
     setting = {"rows": contest.job.train.batch_size // 2, "zero_3": True}
     ours, theirs = alternating(rounds, lambda: contest.ours(keys), lambda: contest.theirs(setting))
-    for trainer, result in (("ours", ours), ("Trainer", theirs)):
-        figures = f"{result.tokens_per_second:.0f} | | {result.peak_bytes / GIB:.2f} | {result.first_step_seconds:.0f}"
-        print(f"| zero3 | {trainer} | {result.setting} | {figures} | |")
-    speed, memory = ours.tokens_per_second / theirs.tokens_per_second, ours.peak_bytes / theirs.peak_bytes
-    print(f"Two ZeRO-3 workers: {speed:.2f} × Trainer's speed, in {memory:.2f} × its memory")
+    print_rivals("zero3", "Trainer", ours, theirs)
 
 
 def main() -> None:
@@ -95,7 +108,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=parts, help=f"of {', '.join(parts)}")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--defaults", action="store_true", help="also run the peer once with its default settings")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
@@ -114,8 +128,10 @@ def main() -> None:
                     ten_times_the_steps(contest)
                 case "zero3":
                     sharded(contest, arguments.rounds)
+                case "choices":
+                    against_unshared(part, contest, arguments.rounds)
                 case _:
-                    compare(part, contest, arguments.rounds)
+                    compare(part, contest, arguments.rounds, arguments.defaults)
         sys.stdout.flush()
 
 

@@ -14,10 +14,9 @@ from benchmarks.speed.watching import Watched, watch
 from benchmarks.speed.workloads import Workload
 from orchestrator import Plan, Run
 from orchestrator.cluster.probe import local_hardware
-from orchestrator.data.batches import real_tokens, step_batch
-from orchestrator.data.examples import Examples
+from orchestrator.data.batches import real_tokens, share_in_common_prefixes, step_batch
+from orchestrator.data.examples import SEQUENCES, Examples
 from orchestrator.models.config import load_config
-from orchestrator.models.experts.layer import routed_layers
 from orchestrator.models.experts.structure import expert_matrices
 from orchestrator.models.loading import weightless_model
 from orchestrator.planner.precision import settle_precision
@@ -43,7 +42,8 @@ class Contest:
         self._grid, self._folders = workload.grid, (scratch / f"run-{number}" for number in itertools.count())
         encoded = encode(job, ignore)
         self._train, self._eval = (Examples(it.shards) for it in (encoded.train, *encoded.evals.values()))
-        self.peer = "Trainer" if not job.task_kind.writes_text or self._config.is_encoder_decoder else "TRL"
+        has_no_trainer_in_trl = job.task.type == "classification" or self._config.is_encoder_decoder
+        self.peer = "Trainer" if has_no_trainer_in_trl else "TRL"
         self._model = weightless_model(self.job)
         self.metrics: list[dict[str, Any]] = []
         """Of our latest run."""
@@ -75,23 +75,10 @@ class Contest:
         )
         return self._grid[int(np.argmin(seconds))]
 
-    def flops_a_token(self) -> float:
-        """In the weights' products alone: 4 for a frozen weight and 6 for one that trains, for each token it meets."""
+    def describe_data(self) -> str:
         sizes = self._train.sizes
-        head = self._model.get_output_embeddings()
-        in_experts = {weight for layer in routed_layers(self._model) for weight in layer.parameters()}
-        total = 0.0
-        for weight in in_experts:
-            share = self._config.num_experts_per_tok / self._config.num_experts
-            total += (4 + 2 * weight.requires_grad) * weight.numel() * share
-        for name, module in self._model.named_modules():
-            weight = getattr(module, "_parameters", {}).get("weight")
-            if weight is None or weight.dim() != 2 or weight in in_experts or isinstance(module, torch.nn.Embedding):
-                continue
-            reads_target = name.startswith("decoder") and not name.endswith(("EncDecAttention.k", "EncDecAttention.v"))
-            tokens = sizes.weight if module is head else sizes.target_length if reads_target else sizes.length
-            total += (4 + 2 * weight.requires_grad) * weight.numel() * tokens.sum() / sizes.unpadded.sum()
-        return total
+        trained, common = sizes.weight.sum() / sizes.unpadded.sum(), share_in_common_prefixes(self.job.train, sizes)
+        return f"{sizes.unpadded.mean():.0f} tokens an example, {trained:.0%} trained, {common:.0%} repeated in a step"
 
     def _batches(self, steps: int) -> list[list[int]]:
         return [step_batch(self.job.train, len(self._train), step + 1) for step in range(steps)]
@@ -122,6 +109,11 @@ class Contest:
 
 
 def _row(example: Any) -> dict[str, Any]:
+    if SEQUENCES in example:
+        chosen, rejected = np.split(example["input_ids"], example[SEQUENCES][:1])
+        start = int(example["trained"].argmax())
+        parts = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+        return {name: ids.tolist() for name, ids in parts.items()}
     if "trained" in example:
         labels = np.where(example["trained"], example["input_ids"], -100)
     else:

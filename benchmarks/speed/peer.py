@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer, or transformers' Trainer where it has no counterpart: python -m benchmarks.speed.peer FOLDER
+"""TRL's trainer for a task, or transformers' Trainer where it has none: python -m benchmarks.speed.peer FOLDER
 
 `order.json` there has the job, its token ids in the order of our steps, and the settings to try.
 """
@@ -83,12 +83,20 @@ def with_zero_3():
     }
 
 
+def taking_token_ids(trainer_class):
+    """Its rows come as ids, so that both sides get the same."""
+    return type(trainer_class.__name__, (trainer_class,), {"_prepare_dataset": lambda _self, rows, *_: rows})
+
+
 def trainer_of(model, tokenizer, order, setting, arguments, stopwatch):
     sets = {f"{role}_dataset": datasets.Dataset.from_list(order[role]) for role in ("train", "eval")}
     common = {"model": model, "processing_class": tokenizer, "callbacks": [stopwatch], **sets}
     if order["peer"] == "TRL":
         import trl
 
+        if order["job"]["task"]["type"] == "dpo":
+            config = trl.DPOConfig(**arguments, max_length=None, precompute_ref_log_probs=bool(setting))
+            return taking_token_ids(trl.DPOTrainer)(args=config, **common)
         if order["expert_matrices"]:  # the job has no balancing loss, which TRL would add
             arguments = arguments | {"router_aux_loss_coef": 0.0}
         config = trl.SFTConfig(**arguments, padding_free=setting.get("padding_free", False), max_length=None)
@@ -117,7 +125,9 @@ def main(folder):
 
 @torch.no_grad()
 def evaluation_loss(trainer, rows):
-    """Weighted by trained tokens, like ours. Trainer's own is a mean over rows."""
+    """Weighted by trained tokens, like ours. Trainer's own is a mean over rows, which is right for pairs."""
+    if "labels" not in rows[0]:
+        return trainer.evaluate()["eval_loss"]
     model, total, weights = trainer.model.eval(), 0.0, 0
     for row in rows:
         tensors = {name: torch.tensor([values], device=trainer.args.device) for name, values in row.items()}

@@ -1,11 +1,14 @@
 """The jobs that are timed. None has a `plan`."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
+from benchmarks.speed import rows
 from orchestrator import Job
 
 
@@ -16,11 +19,18 @@ class Workload(NamedTuple):
     """What an expert would try with the peer, always without activation checkpointing."""
     shape: dict[str, Any] | None = None
     """The config of a model with random weights, for a job that names none."""
+    make_rows: Callable[[Path], rows.Rows] | None = None
+    """Makes the data from that folder, for a job that names none."""
 
     def job_on(self, data: Path, scratch: Path) -> Job:
-        sets = {role: self.job["data"][role] for role in ("train", "eval")}
+        sets = {role: it for role, it in self.job.get("data", {}).items() if role in ("train", "eval")}
         sets = {role: it | {"path": data / it["path"]} if isinstance(it, dict) else it for role, it in sets.items()}
-        keys = self.job | {"data": self.job["data"] | sets, "output": {"path": scratch / "run"}}
+        if self.make_rows:
+            made = self.make_rows(data)
+            for role, part in (("train", made[_HELD_OUT:]), ("eval", made[:_HELD_OUT])):
+                sets[role] = {"path": scratch / f"{role}.jsonl"}
+                sets[role]["path"].write_text("".join(json.dumps(row) + "\n" for row in part))
+        keys = self.job | {"data": self.job.get("data", {}) | sets, "output": {"path": scratch / "run"}}
         if self.shape:
             keys["model"] = {"path": _save_model(self.shape, sets["train"]["path"], scratch / "model")}
         return Job(**keys)
@@ -39,6 +49,8 @@ def _save_model(shape: dict[str, Any], texts: Path, folder: Path) -> str:
 
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SMOLLM2_WITH_LORA = {"model": {"path": _SMOLLM2}, "adapter": {"type": "lora", "rank": 16}}
+_HELD_OUT = 8
 _VOCABULARY = 4096
 _QUESTION_AND_ANSWER = {"prompt": "Question: {question}\nAnswer:", "completion": " {answer}"}
 _GSM8K = {"train": {"path": "gsm8k/train.jsonl"}, "eval": {"path": "gsm8k/test.jsonl", "limit": 8}}
@@ -71,12 +83,30 @@ WORKLOADS = {
     "lora": Workload(
         {
             "task": "sft",
-            "model": {"path": _SMOLLM2},
-            "adapter": {"type": "lora", "rank": 16},
+            **_SMOLLM2_WITH_LORA,
             "data": _GSM8K | _QUESTION_AND_ANSWER,
-            "train": {"batch_size": 16, "steps": 4, "learning_rate": 2e-4},
+            "train": {"batch_size": 16, "steps": 3, "learning_rate": 2e-4},
         },
         [{"rows": 1}, {"rows": 2}, {"rows": 2, "padding_free": True}, {"rows": 4, "padding_free": True}],
+    ),
+    "chats": Workload(
+        {"task": "sft", **_SMOLLM2_WITH_LORA, "train": {"batch_size": 16, "steps": 3, "learning_rate": 2e-4}},
+        [{"rows": 2, "padding_free": True}, {"rows": 4, "padding_free": True}],
+        make_rows=rows.tool_chats,
+    ),
+    "dpo": Workload(
+        {"task": "dpo", **_SMOLLM2_WITH_LORA, "train": {"batch_size": 8, "steps": 3, "learning_rate": 2e-5}},
+        [{"rows": 1}, {"rows": 2}, {"rows": 4}],
+        make_rows=rows.preference_pairs,
+    ),
+    "choices": Workload(
+        {
+            "task": "multiple_choice",
+            **_SMOLLM2_WITH_LORA,
+            "train": {"batch_size": 8, "steps": 3, "learning_rate": 2e-4},
+        },
+        [],
+        make_rows=rows.four_choices,
     ),
     "gpt2": Workload(
         {

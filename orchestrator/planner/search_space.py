@@ -53,13 +53,12 @@ def candidate_plans(
     reasons = {fixed: why_invalid(job, fixed, facts) for fixed in _shardings(job, workers, device)}
     if all(reasons.values()):  # the last without NVMe tells best what stands in the way
         raise JobError(min(reversed(reasons.values()), key=lambda reason: "nvme_path" in str(reason)))
-    packing = is_uneven(sizes) and not why_invalid(job, FixedSettings(packing=True), facts)
-    if device is GPU:
-        packing = packing and _repays_packing(job, traced_model.config.get_text_config(), sizes)
+    repays_packing = device is not GPU or _repays_packing(job, traced_model.config.get_text_config(), sizes)
+    packing = repays_packing and is_uneven(sizes) and not why_invalid(job, FixedSettings(packing=True), facts)
     may_share = job.plan.share_prefixes
     if may_share is None:
         with_sharing = job.plan.model_copy(update={"share_prefixes": True})
-        may_share = not why_invalid(job, with_sharing, facts) and repays_sharing(job, sizes)
+        may_share = repays_packing and not why_invalid(job, with_sharing, facts) and repays_sharing(job, sizes)
     degrees = _degrees_of_sequence_parallelism(job, workers, facts, device)
     settled: dict[str, Any] = {"packing": packing or may_share or max(degrees) > 1}
     settled |= job.plan.model_dump(include={"packing", "kernels", "compile"}, exclude_none=True)

@@ -127,6 +127,7 @@ def test_the_balancing_loss_of_examples_with_several_sequences_does_not_depend_o
     alone = first_step(BALANCED, micro_batch=1)
     assert first_step(BALANCED) == pytest.approx(alone, rel=1e-4)
     assert first_step(BALANCED, packing=True) == pytest.approx(alone, rel=1e-4)
+    assert first_step(BALANCED, packing=True, share_prefixes=True) == pytest.approx(alone, rel=1e-4)
     assert alone[0] - first_step({})[0] > 0.5, "even routing would add the coefficient times top-k, which is 1"
 
 

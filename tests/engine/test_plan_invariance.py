@@ -35,6 +35,7 @@ SPLITS = {
     "by-tokens-half-recomputed": {"micro_batch": 3, "micro_batch_tokens": 90, "recompute": 0.5},
     "packed": {"packing": True},
     "packed-by-tokens-recomputed": {"packing": True, "micro_batch": 3, "micro_batch_tokens": 90, "recompute": 1.0},
+    "shared": {"packing": True, "share_prefixes": True, "micro_batch_tokens": 90, "recompute": 0.5},
 }
 HALF_TOLERANCE = {"bf16": 3e-2, "fp16": 4e-3}  # eight times the rounding error of one number: 2^-8 and 2^-11
 # Two plans of one precision agree at the first step as they do in fp32. From then on, a weight here and there is
@@ -75,7 +76,7 @@ def is_quick(case):
     if precision != "fp32":
         return sharding in ("zero0", "zero2", "zero3") and precision == list(HALF_TOLERANCE)[turn % 2]
     if family == "llama" and adapter in ("full", "lora"):
-        return workers == 1 + turn % 3 and split == list(SPLITS)[(turn + turn // 6) % len(SPLITS)]
+        return workers == 1 + turn % 3 and split == list(SPLITS)[(turn + turn // len(SPLITS)) % len(SPLITS)]
     return sharding == "zero3" and (adapter == "full" or family == "llama" or (family, adapter) == ("t5", "ia3"))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import orchestrator
 from orchestrator import JobError
@@ -14,34 +14,9 @@ from orchestrator.models.self_check import prepare_for_packing, why_not_packable
 from orchestrator.planner.traced_model import RowShape
 from orchestrator.spec.extensions import register_model
 from orchestrator.tasks.next_token import DecoderOnly, PackedDecoder
-from tests.support.published import PUBLISHED, published_config
+from tests.support.decoders import DENSE, RECURRENT, UNLISTED, config_of
+from tests.support.published import PUBLISHED
 from tests.support.tiny import CONFIGS, byte_tokenizer
-
-RECURRENT = ["mamba", "mamba2", "hgrn_bit"]
-DENSE = [
-    "llama",
-    "mistral",
-    "qwen2",
-    "smollm3",
-    "granite",
-    "cohere",
-    "gemma",
-    "phi",
-    "phi3",
-    "olmo2",
-    "gpt2",
-    "gpt_neox",
-]
-UNLISTED = ["starcoder2", "cohere2", "olmo3", "granitemoe"]
-
-
-def config_of(name, **changes):
-    if name in PUBLISHED:
-        return published_config(name, **changes).get_text_config()
-    sizes = CONFIGS.get(name) or CONFIGS["llama"] | {"head_dim": 8}
-    if name == "granitemoe":  # transformers' grouped products need aligned widths
-        sizes |= {"intermediate_size": 48}
-    return AutoConfig.for_model(name, **sizes | changes)
 
 
 def loss_and_gradients(network, task, batches):

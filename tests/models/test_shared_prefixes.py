@@ -21,7 +21,7 @@ from orchestrator.models.network import Network
 from orchestrator.models.self_check import can_share_prefixes, can_skip_unread, prepare_for_packing
 from orchestrator.tasks.base import ROW
 from orchestrator.tasks.next_token import DecoderOnly, PackedDecoder
-from tests.models.test_packing import DENSE, RECURRENT, UNLISTED, config_of
+from tests.support.decoders import DENSE, RECURRENT, UNLISTED, config_of
 from tests.support.published import PUBLISHED
 from tests.support.trees import trees
 

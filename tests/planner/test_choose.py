@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import transformers
 
@@ -263,7 +264,7 @@ def test_a_fixed_setting_of_stage_3_asks_for_that_stage(job_of, fixed):
 )
 def test_where_a_few_long_rows_do_not_fit_a_length_is_offered_with_what_it_loses(job_of, overlong, lost):
     lengths = [200] * 98 + [30_000, 60_000]
-    sizes = replace(sizes_of(lengths), example_at=lambda index: {})
+    sizes = replace(sizes_of(lengths), example_at=lambda index: {"input_ids": np.full(lengths[index], index)})
     job = job_of({"adapter": "lora", "resources.device_memory": "3GiB", "data.overlong": overlong})
     with pytest.raises(DoesNotFitError) as refusal:
         plan_for(job, gpus("H100"), 1, sizes)

@@ -14,6 +14,7 @@ from tests.support.memory import MODELS, Case, measure
         Case("llama", "lora", 3, 2, 1, 64, keep_gathered=0.5),
         Case("llama", "lora", 0, 1, 1, 128, task="dpo"),
         Case("llama", "lora", 0, 1, 2, 128, task="classification", packing=True),
+        Case("llama", "lora", 0, 1, 6, 128, accumulation=2, common_share=0.9),
     ],
     ids=lambda case: case.name,
 )

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from orchestrator.models.kernels.table import Setting, install, preferred
 from orchestrator.models.loading import ModelLoader
-from orchestrator.models.self_check import prepare_for_packing
+from orchestrator.models.self_check import can_skip_unread, prepare_for_packing
 from orchestrator.planner.traced_model import RowShape, TracedModel
 from orchestrator.planner.tracing import recorder
 from orchestrator.planner.tracing.layers import layer_kinds
@@ -46,6 +46,7 @@ def shape_for(family, length=96):
 def really_allocated(job, shape, recompute, packing):
     """The allocator's own peak in a real pass whose gradients are handed on, as a backend would take them."""
     network = ModelLoader(job, ignore).load(torch.device("cpu")).train()
+    network.skips_unread = job.plan.kernels != "reference" and can_skip_unread(network.model)
     network.recompute(recompute)
     install(network, [] if job.plan.kernels == "reference" else preferred(network, Setting()))
     prepare_for_packing(network.model)

@@ -71,6 +71,8 @@ class Case(NamedTuple):
     prefetch: bool = True
     keep_gathered: float = 0.0
     long_context: LongContext = LongContext()
+    common_share: float = 0.0
+    """Of a prompt, so much is the same in all rows. Prefixes are then shared, in half the tokens of the rows."""
 
     @property
     def steps(self) -> int:
@@ -87,6 +89,7 @@ class Case(NamedTuple):
             f"recompute {self.recompute:g}": self.recompute,
             "offload": self.offload != "none",
             "packed": self.packing,
+            f"{self.common_share:.0%} of prompts shared": self.common_share,
             "no prefetch": not self.prefetch,
             f"kept {self.keep_gathered:g}": self.keep_gathered,
             f"chunks of {self.long_context.mlp_chunk_tokens}": self.long_context.mlp_chunk_tokens,
@@ -119,6 +122,8 @@ def measure(case: Case, model: Path, folder: Path, capped: bool = True) -> Resul
     offloads = {"offload_optimizer": case.offload, "offload_parameters": case.offload if case.zero == 3 else "none"}
     split = {"micro_batch": case.rows, "micro_batch_tokens": 4 * case.rows * case.length, "packing": case.packing}
     gathering = {"prefetch": case.prefetch and case.zero == 3, "overlap": False, "keep_gathered": case.keep_gathered}
+    if case.common_share:
+        split |= {"packing": True, "share_prefixes": True, "micro_batch_tokens": case.rows * case.length // 2}
     split |= case.long_context._asdict()
     plan = Plan(workers=case.workers, zero=case.zero, recompute=case.recompute, **split, **offloads, **gathering)
     plan = plan.model_copy(update={"accumulation": most_micro_batches(job.train.batch_size, sizes, plan)})
@@ -137,6 +142,11 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
     draw, batch = random.Random(0), case.rows * case.accumulation * case.workers
     lengths = [case.length, *(draw.randint(case.length // 4, case.length) for _ in range(case.steps * batch - 1))]
     rows = [_row(case.task, length, label=number % 2) for number, length in enumerate(lengths)]
+    if case.common_share:
+        common = _row("sft", case.length, 0)["prompt"]
+        for row in rows:
+            count = int(case.common_share * len(row["prompt"]))
+            row["prompt"] = common[:count] + row["prompt"][count:]
     folder.mkdir()
     data = {"train": write_rows(folder / "train.jsonl", rows), "eval": write_rows(folder / "eval.jsonl", rows[:1])}
     job = Job(

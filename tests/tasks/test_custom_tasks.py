@@ -46,6 +46,8 @@ def test_a_task_that_packs_learns_what_its_padded_twin_does(task_job, packed_foc
     twin = train_here(assign(task_job("focal"))).curve
     assert train_here(assign(packed_focal_job())).curve == pytest.approx(twin, rel=1e-4)
     assert train_here(assign(packed_focal_job(), **IN_SMALL_PACKS)).curve == pytest.approx(twin, rel=1e-4)
+    shared = assign(packed_focal_job(), **IN_SMALL_PACKS, share_prefixes=True)
+    assert train_here(shared).curve == pytest.approx(twin, rel=1e-4)
 
 
 def test_only_a_task_that_says_so_is_packed(task_job, packed_focal_job):

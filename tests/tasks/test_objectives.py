@@ -33,7 +33,7 @@ def sharded(task_job):
     def assignment(task, family, keys):
         job = task_job(task, {**keys, "output.checkpoint_every": 2}, family)
         zero, packing = 0 if "train.optimizer" in keys else 3, family == "llama" and task != "focal"
-        return assign(job, workers=2, zero=zero, micro_batch=2, recompute=0.5, packing=packing)
+        return assign(job, workers=2, zero=zero, micro_batch=2, recompute=0.5, packing=packing, share_prefixes=packing)
 
     return train_all({name: assignment(*case) for name, case in CASES.items()})
 
