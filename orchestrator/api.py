@@ -347,16 +347,26 @@ def write_report(*runs: Run | Sweep | PathLike, to: PathLike | None = None) -> s
     return str(file)
 
 
-def init(model: PathLike, data: PathLike, *, task: str | None = None, to: PathLike = "job.yaml") -> Job:
+def init(
+    model: PathLike,
+    data: PathLike,
+    *,
+    task: str | None = None,
+    teacher: PathLike | None = None,
+    to: PathLike = "job.yaml",
+) -> Job:
     """Writes a short, commented job for a model and its data into a new file.
 
     Args:
         task: By default, what the data's columns suggest.
+        teacher: A larger model to distill into `model`.
     """
     from orchestrator.commands.init import write_first_job
 
     with _verb():
-        return write_first_job(os.fspath(model), os.fspath(data), task, Path(to))
+        return write_first_job(
+            os.fspath(model), os.fspath(data), task, os.fspath(teacher) if teacher else None, Path(to)
+        )
 
 
 def doctor(*, address: str | None = None, quiet: bool = False) -> Diagnosis:

@@ -121,7 +121,7 @@ def task_rows(tiny_rows):
 
 
 @pytest.fixture(scope="session")
-def task_job(tiny_job, task_rows, tmp_path_factory):
+def task_job(tiny_job, tiny_model, task_rows, tmp_path_factory):
     """task_job("dpo", {"adapter": "lora"}, "t5") is like `tiny_job`, on `task_rows`."""
     from tests.support.tasks import KEYS
     from tests.support.tiny import write_rows
@@ -130,6 +130,10 @@ def task_job(tiny_job, task_rows, tmp_path_factory):
     files = {name: write_rows(folder / f"{name}.jsonl", rows) for name, rows in task_rows.items()}
 
     def job(task, overrides=None, family="llama"):
+        if task == "distill":  # the teacher is of another depth, and its head is padded
+            depth = {"num_layers" if family == "t5" else "num_hidden_layers": 3}
+            teacher = str(tiny_model(family, vocab_size=272, **depth))
+            return tiny_job({"task": {"type": task, "teacher": teacher}, **(overrides or {})}, family)
         return tiny_job({**KEYS[task], "data": KEYS[task]["data"] | files, **(overrides or {})}, family)
 
     return job

@@ -39,7 +39,7 @@ TABLES = {
         entries=["spec/optimizers.py", "engine/optimizers/"],
     ),
     "tasks": Table(
-        names=TASK_KINDS.keys() - {"text"},
+        names=TASK_KINDS.keys() - {"text", "regression"},
         holder=r"(task\.type|task_kind\.name|base_kind\.name|rules\.name|\btask)$",
         entries=[
             "spec/task_kinds.py",

@@ -46,11 +46,14 @@ class InitCommand(Command):
         parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
         parser.add_argument("data", metavar="DATA", help="a file, glob, folder, URI or hub data set")
         parser.add_argument("--task", choices=list(TASK_KINDS), help="default: what the columns suggest")
+        parser.add_argument("--teacher", metavar="MODEL", help="a larger model to distill into MODEL")
         parser.add_argument("--to", metavar="FILE", default="job.yaml", help="default: job.yaml")
 
     def execute(self, arguments: Namespace) -> Outcome:
         with spinner("Reading the model's config and the first rows"):
-            job = api.init(arguments.model, arguments.data, task=arguments.task, to=arguments.to)
+            job = api.init(
+                arguments.model, arguments.data, task=arguments.task, teacher=arguments.teacher, to=arguments.to
+            )
         file = shlex.quote(arguments.to)
         print(f"Wrote {file}, with task: {job.task.type}. Read it, then: orchestrator check {file}")
         return Outcome({"path": arguments.to, "task": job.task.type})

@@ -4,7 +4,7 @@ import socket
 from importlib.util import find_spec
 
 from orchestrator.data.resolved import ResolvedJob
-from orchestrator.spec.errors import JobError
+from orchestrator.spec.errors import JobError, about_the_teacher
 from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.kernels import INSTALL_FUSED
 from orchestrator.spec.trained_adapter import weight_file
@@ -27,3 +27,7 @@ def stage(resolved: ResolvedJob) -> None:
     fetch_processor_files(job.model)
     if job.model.init == "pretrained":
         fetch_weight_files(job.model)
+    if job.teacher:
+        with about_the_teacher():
+            load_config(job.teacher)
+            fetch_weight_files(job.teacher)

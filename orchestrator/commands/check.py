@@ -5,7 +5,7 @@ from orchestrator.spec.events import Event, Listener, Notice
 from orchestrator.spec.findings import Findings
 from orchestrator.spec.job import Job
 from orchestrator.tasks.findings import findings_of
-from orchestrator.tasks.prepare import prepare_for_training
+from orchestrator.tasks.prepare import preflight, prepare_for_training, with_keys_from_data
 
 
 def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
@@ -20,8 +20,8 @@ def check(job: Job, emit: Listener, examples: int = 3) -> Findings:
         else:
             emit(event)
 
-    job, prepared = prepare_for_training(job, listen)
-    job = job.with_labels(prepared.labels)
+    preflight(job)
+    job, prepared = prepare_for_training(with_keys_from_data(job, listen), listen)
     if job.adapter and (job.adapter.path or job.adapter.also_train or job.model.new_tokens):
         from orchestrator.models.loading import weightless_model
 

@@ -112,6 +112,17 @@ class EncodedData:
     """For each evaluation set that has any, the indices of the examples whose rows are trained on as well."""
 
 
+class ExampleList(list[Example]):
+    """A few examples of one sequence each, which are made up in memory and batched like stored ones."""
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        length = np.array([len(example["input_ids"]) for example in self])
+        target_length = np.array([len(example.get("target_ids", ())) for example in self])
+        weight = target_length + [np.sum(example.get("trained", 0)) for example in self]
+        return Sizes(length, target_length, weight, example_at=self.__getitem__)
+
+
 class Examples:
     """Random access to the examples in local shards."""
 

@@ -38,8 +38,9 @@ _WORDS = {
     "undesirable": (
         "row",
         "with label: false",
-        "In preference data that marks a bad answer, which sft would learn like any other. Remove those rows. If the "
-        "column means something else, rename it, or read it in data.prompt or data.completion.",
+        "In preference data that marks a bad answer, which sft would learn like any other. Use task: kto, which "
+        "learns from both kinds, or remove those rows. If the column means something else, rename it, or read it in "
+        "data.prompt or data.completion.",
     ),
     "media": (
         "row",

@@ -66,5 +66,12 @@ class Tally:
         for kind, places in other.places.items():
             self._keep(kind, places)
 
+    def add_once(self, of_row: "Tally", place: Place) -> None:
+        """Adds what was found in the several answers of one row. A fault that they share is noted once."""
+        self.counts.update(form for form in ("chats", "bare") if of_row.counts[form])
+        self.unread_keys.update(of_row.unread_keys)
+        for kind in of_row.places:
+            self.note(kind, place)
+
     def _keep(self, kind: str, places: list[Place]) -> None:
         self.places[kind] = (self.places.get(kind, []) + places)[:_PLACES_KEPT]

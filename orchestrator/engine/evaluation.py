@@ -1,34 +1,25 @@
 """One evaluation: the loss as streamed sums, the task's scores, sample answers and the user's metrics."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from orchestrator.data.examples import Example, Examples
 from orchestrator.engine.generation import generate, max_new_tokens_for
-from orchestrator.engine.step import TrainStep
-from orchestrator.models.network import Network
+from orchestrator.engine.step import TrainStep, evaluating
+from orchestrator.engine.whole_batch import SharedBatch
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.events import Evaluated, Listener, Moment, Notice, Phase, Sample
 from orchestrator.spec.extensions import describe_fault, load_extensions
 from orchestrator.spec.job import Job
 from orchestrator.tasks.base import Labelling
 from orchestrator.tasks.companions import answer_text
-
-
-@contextmanager
-def evaluating(network: Network) -> Iterator[None]:
-    """Inside, the network has no dropout, keeps no gradients and is not compiled."""
-    network.eval()
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # it would not repay a compilation of its own
-        yield
-    network.train()
+from orchestrator.tasks.tool_calls import CallNotation, call_scores, notation_of
 
 
 class Assessment(NamedTuple):
@@ -92,6 +83,7 @@ class Evaluator:
         answers = []
         with evaluating(self.train_step.backend.network):
             for name, examples in sets.items():
+                task.before_batch(SharedBatch(self.train_step, examples, range(len(examples))))
                 is_seen = np.isin(np.arange(len(examples)), also_trained.get(name, ()))
                 seen[name] = assess(self.train_step, examples, np.flatnonzero(is_seen))
                 unseen[name] = assess(self.train_step, examples, np.flatnonzero(~is_seen))
@@ -116,12 +108,17 @@ class Evaluator:
             **scores,
         )
 
+    @cached_property
+    def _call_notation(self) -> CallNotation | None:
+        return notation_of(self.tokenizer, self.stops)
+
     def _scores(self, parts: Collection[Assessment], answers: list[Answer], must_work: bool) -> dict[str, Any]:
         samples = [answer.sample for answer in answers]
         scores = {"loss": _mean_loss(parts)}
         if samples and not isinstance(self.train_step.task, Labelling):
             matches = [sample.answer.strip() == sample.expected.strip() for sample in samples]
             scores["exact_match"] = float(np.mean(matches))
+            scores |= call_scores(self._call_notation, samples)
         return scores | self.train_step.task.scores(_outcomes(parts)) | self._users_scores(samples, must_work)
 
     def _overlap(

@@ -7,10 +7,9 @@ import torch
 
 from orchestrator.data.examples import Examples
 from orchestrator.engine.backends.base import Backend, Result
-from orchestrator.engine.evaluation import evaluating
 from orchestrator.engine.kernels import KernelChoice
 from orchestrator.engine.ranks import Ranks
-from orchestrator.engine.step import TrainStep
+from orchestrator.engine.step import TrainStep, evaluating
 from orchestrator.models.loading import ModelLoader
 from orchestrator.models.network import Network
 from orchestrator.spec.events import Listener, ignore

@@ -29,10 +29,11 @@ class KernelChoice:
 
     def equip(self, network: Network) -> list[str]:
         """Installs the best kernels that work, and gives their names."""
-        prepare_for_packing(network.model)
+        for each in network.with_teacher():
+            prepare_for_packing(each.model)
+            each.skips_unread = self.plan.kernels != "reference" and can_skip_unread(each.model)
         if self.plan.kernels == "reference":
             return []
-        network.skips_unread = can_skip_unread(network.model)
         chosen = []
         for rivals in candidates(network, Setting.of(self.plan), self._common_features()):
             if kernel := self._best_of(rivals, network):

@@ -22,6 +22,7 @@ from orchestrator.engine.profiling import profiling
 from orchestrator.engine.references import Reference, ScoredSet
 from orchestrator.engine.schedule import count_step, fresh_progress, learning_rate
 from orchestrator.engine.step import PreparedBatch, TrainStep
+from orchestrator.engine.whole_batch import SharedBatch
 from orchestrator.spec.errors import RunError
 from orchestrator.spec.events import (
     Evaluated,
@@ -105,6 +106,7 @@ class Loop:
         train = self._job.train
         step = self._progress.step + 1
         step_learning_rate = learning_rate(train, step, self._steps)
+        self._train_step.task.before_batch(SharedBatch(self._train_step, self._examples, self._global_batch(step)))
         loss, grad_norm = self._train_step.step(
             self._batches_of(step),
             step_learning_rate,

@@ -11,9 +11,9 @@ from orchestrator.data.examples import Examples
 from orchestrator.engine.assignment import Assignment, Order, Signal
 from orchestrator.engine.compiling import compile_layers
 from orchestrator.engine.dry_run import dry_step
-from orchestrator.engine.evaluation import evaluating
 from orchestrator.engine.memory import MemoryMeter, configure_malloc, memory_cap
-from orchestrator.engine.step import TrainStep
+from orchestrator.engine.step import TrainStep, evaluating
+from orchestrator.engine.whole_batch import SharedBatch
 from orchestrator.engine.worker import load_backend, load_idle_process, ranks_for
 from orchestrator.models.loading import ModelLoader
 from orchestrator.spec.events import Listener, Measured, Progress, ignore
@@ -88,5 +88,6 @@ def _tokens_per_second(train_step: TrainStep, examples: Examples, train: TrainSp
     train_step.ranks.largest(0)  # all begin together
     started = time.perf_counter()
     for indices in batches:
+        train_step.task.before_batch(SharedBatch(train_step, examples, indices))
         train_step.step(train_step.prepare(indices, examples), 0.0, Progress(), train.seed)
     return sum(real_tokens(indices, examples.sizes) for indices in batches) / (time.perf_counter() - started)

@@ -5,27 +5,22 @@ That is computed once and kept in the cache, so no second model is ever in memor
 
 import io
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from orchestrator.data.examples import Examples
-from orchestrator.engine.evaluation import evaluating
 from orchestrator.engine.step import TrainStep
-from orchestrator.models.network import Network
+from orchestrator.engine.whole_batch import SharedBatch
 from orchestrator.spec.events import Listener, Notice, Phase
 from orchestrator.storage.location import Location
 from orchestrator.storage.retry import describe
-from orchestrator.tasks.base import Batch
+from orchestrator.tasks.base import Compute, View
 
-_EXAMPLES_AT_ONCE = 64  # for each worker
 _STORE_EVERY_SECONDS = 300
-
-Compute = Callable[[Network, Batch], torch.Tensor]
 
 
 class ScoredSet(NamedTuple):
@@ -45,7 +40,7 @@ class Reference:
     sets: Sequence[ScoredSet]
     emit: Listener
 
-    def add_column(self, name: str, compute: Compute, width: int) -> None:
+    def add_column(self, name: str, compute: Compute, width: int, view: View | None = None) -> None:
         """Gives each example its row of `compute`, which returns [examples, width], as the array `name`."""
         ranks = self.train_step.ranks
         for examples, needed, cache, key in self.sets:
@@ -57,25 +52,18 @@ class Reference:
             column = np.full(shape, np.nan, np.float32) if stored is None else stored
             examples.columns[name] = column
             missing = np.asarray(needed)[np.isnan(column[needed, 0])].tolist()
-            self._fill(column, missing, examples, compute, file)
+            self._fill(column, SharedBatch(self.train_step, examples, missing), compute, view, file)
 
     def _fill(
-        self, column: np.ndarray, missing: list[int], examples: Examples, compute: Compute, file: Location | None
+        self, column: np.ndarray, missing: SharedBatch, compute: Compute, view: View | None, file: Location | None
     ) -> None:
-        """Every rank computes a part of the missing rows, and gets them all."""
-        ranks = self.train_step.ranks
-        at_once = _EXAMPLES_AT_ONCE * ranks.size
+        done, total = 0, len(missing.indices)
         stored_at = time.monotonic()
-        for start in range(0, len(missing), at_once):
-            self.emit(Phase(title="Scoring the answers with the reference model", done=start, total=len(missing)))
-            with evaluating(self.train_step.backend.network):
-                results = self.train_step.results(compute, missing[start : start + at_once], examples)
-                own = [(indices, rows.cpu().numpy()) for indices, rows in results]
-            for share in ranks.gather_objects(own):
-                for indices, rows in share:
-                    column[indices] = rows
-            is_last = start + at_once >= len(missing)
-            if file and (is_last or time.monotonic() - stored_at > _STORE_EVERY_SECONDS):
+        for part in missing.parts():
+            self.emit(Phase(title="Scoring the answers with the reference model", done=done, total=total))
+            column[part.indices] = part.compute(compute, view)
+            done += len(part.indices)
+            if file and (done == total or time.monotonic() - stored_at > _STORE_EVERY_SECONDS):
                 _store(column, file, self.emit)
                 stored_at = time.monotonic()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from orchestrator.data.batches import MicroBatch, split_batch
-from orchestrator.data.examples import Examples
+from orchestrator.data.examples import ExampleList, Examples
 from orchestrator.engine.backends.base import Backend, Result
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.schedule import shrink_loss_scale
@@ -20,6 +21,16 @@ from orchestrator.spec.events import Progress
 from orchestrator.spec.plan import Plan
 from orchestrator.tasks.balancing import training_batch, training_loss_sum
 from orchestrator.tasks.base import ROW, Batch, Objective, as_hardest_tree
+
+
+@contextmanager
+def evaluating(network: Network) -> Iterator[None]:
+    """Inside, the network has no dropout, keeps no gradients and is not compiled."""
+    was_training = network.training
+    network.eval()
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # it would not repay a compilation of its own
+        yield
+    network.train(was_training)
 
 
 class PreparedBatch(NamedTuple):
@@ -39,7 +50,7 @@ class TrainStep:
     plan: Plan
     ranks: Ranks
 
-    def micro_batches(self, indices: Sequence[int], examples: Examples) -> list[MicroBatch]:
+    def micro_batches(self, indices: Sequence[int], examples: Examples | ExampleList) -> list[MicroBatch]:
         """Gives this rank's part of a global batch. All ranks get equally many micro-batches."""
         return split_batch(indices, examples.sizes, self.plan)[self.ranks.rank]
 
@@ -54,7 +65,7 @@ class TrainStep:
     def loss_sum(self, batch: Batch) -> torch.Tensor:
         return self.run(self.task.loss_sum, batch)
 
-    def collate(self, indices: Sequence[int], examples: Examples) -> Batch:
+    def collate(self, indices: Sequence[int], examples: Examples | ExampleList) -> Batch:
         """Collates a micro-batch: while the network is in training, for `training_loss_sum`."""
         network = self.backend.network
         chosen = [examples[index] for index in indices]
@@ -79,7 +90,7 @@ class TrainStep:
         return self.run(partial(training_loss_sum, self.task), batch)
 
     def results(
-        self, compute: Callable[[Network, Batch], Result], indices: Sequence[int], examples: Examples
+        self, compute: Callable[[Network, Batch], Result], indices: Sequence[int], examples: Examples | ExampleList
     ) -> Iterator[tuple[list[int], Result]]:
         """Yields the indices and the result of each of this rank's micro-batches. Fillers are run and left out.
 

@@ -12,13 +12,13 @@ from orchestrator.engine.backends.base import Backend
 from orchestrator.engine.backends.offloaded import OffloadedBackend
 from orchestrator.engine.backends.plain import PlainBackend
 from orchestrator.engine.checkpointing import ShareWriter
-from orchestrator.engine.evaluation import Evaluator, evaluating
+from orchestrator.engine.evaluation import Evaluator
 from orchestrator.engine.kernels import KernelChoice
 from orchestrator.engine.loop import Loop, LoopHooks
 from orchestrator.engine.memory import MemoryMeter, configure_malloc, memory_cap
 from orchestrator.engine.optimizers.base import OffloadKernel, update_rule_of
 from orchestrator.engine.ranks import Ranks
-from orchestrator.engine.step import TrainStep
+from orchestrator.engine.step import TrainStep, evaluating
 from orchestrator.models.loading import ModelLoader
 from orchestrator.models.long_context.chunking import set_chunking
 from orchestrator.models.long_context.offload import DiskStore, RamStore, Store
@@ -57,7 +57,7 @@ def train_worker(
     loader = ModelLoader(job, emit_once)
     tokenizer = tokenizer_for(job)
     stops = stop_tokens(job, tokenizer, assignment.data.prompt_form)
-    if assignment.data.prompt_form == "chat" and not assignment.resume_from:
+    if assignment.data.prompt_form == "chat" and not assignment.resume_from and not job.task_kind.head:
         require_learnable_stop(job, loader, tokenizer)
     if ranks.rank == 0 and not assignment.resume_from:
         examples = Examples(assignment.data.train.shards)
@@ -120,7 +120,8 @@ def load_backend(loader: ModelLoader, job: Job, plan: Plan, ranks: Ranks, emit: 
     if kernels:
         emit(Notice(message=f"Kernels: {', '.join(kernels)}."))
     network = backend.network
-    network.sequence_group = ranks.sequence_group
+    for each in network.with_teacher():
+        each.sequence_group = ranks.sequence_group
     network.activation_store = _activation_store(job, plan, ranks.device)
     set_chunking(network.chunkable_modules(), plan.mlp_chunk_tokens)
     network.recompute(plan.recompute)

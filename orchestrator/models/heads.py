@@ -3,9 +3,12 @@
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from orchestrator.spec.task_kinds import Head
+from orchestrator.spec.task_keys import Head
 
 _UNKNOWN_LABELS = ("0", "1")  # for planning without data
+
+SCALE = "label_scale"
+"""The key of the config, in memory alone, with `Head.scale`."""
 
 
 def make_classifier(config: PreTrainedConfig, head: Head) -> None:
@@ -13,6 +16,10 @@ def make_classifier(config: PreTrainedConfig, head: Head) -> None:
     config.id2label = dict(enumerate(head.outputs or _UNKNOWN_LABELS))
     config.label2id = {label: number for number, label in config.id2label.items()}
     config.problem_type = head.problem_type
+    for key, value, usual in ((SCALE, head.scale, 1), ("label_offset", head.offset, 0)):
+        vars(config).pop(key, None)
+        if value != usual:
+            setattr(config, key, value)
     text = config.get_text_config()
     ends = getattr(text, "eos_token_id", None)
     candidates = (getattr(text, "pad_token_id", None), *(ends if isinstance(ends, list) else [ends]), 0)
@@ -25,6 +32,21 @@ def labels_in(config: dict) -> list[str] | None:
     if not (isinstance(names, dict) and any("ForSequenceClassification" in str(name) for name in classes)):
         return None
     return [str(names[number]) for number in sorted(names, key=int)]
+
+
+def is_same_head(stored_labels: list[str] | None, outputs: list[str] | None) -> bool:
+    """A head with one output gives a score, whatever that is called."""
+    return stored_labels == outputs or len(stored_labels or ()) == len(outputs or ()) == 1
+
+
+def scaled_weights(model: PreTrainedModel) -> dict[str, float]:
+    """Names the weights that are saved so many times larger than they are trained: those of the head's last layer."""
+    scale = getattr(model.config, SCALE, None)
+    if scale is None:
+        return {}
+    layers = [it for name, head in head_modules(model).items() for it in head.named_modules(prefix=name)]
+    name, last = next((name, it) for name, it in layers if isinstance(it, nn.Linear) and it.out_features == 1)
+    return {weight: scale for weight, _ in last.named_parameters(name)}
 
 
 def is_classifier(model: PreTrainedModel) -> bool:

@@ -16,7 +16,14 @@ from orchestrator.models.experts.balancing import take_over_balancing_loss
 from orchestrator.models.experts.layer import route_experts
 from orchestrator.models.experts.lora import adapted_experts
 from orchestrator.models.experts.targets import why_experts_are_left_out
-from orchestrator.models.heads import decoder_head, head_parameters, labels_in, make_classifier
+from orchestrator.models.heads import (
+    decoder_head,
+    head_parameters,
+    is_same_head,
+    labels_in,
+    make_classifier,
+    scaled_weights,
+)
 from orchestrator.models.layout import Layout
 from orchestrator.models.network import Network
 from orchestrator.models.new_tokens import NewTokens, token_tables
@@ -29,10 +36,11 @@ from orchestrator.models.token_rows import tables_with_rows
 from orchestrator.models.towers import random_towers
 from orchestrator.models.trained_adapter import TrainedAdapter
 from orchestrator.models.weight_files import Reader
-from orchestrator.spec.errors import JobError
+from orchestrator.spec.errors import JobError, about_the_teacher
 from orchestrator.spec.events import Listener, Notice, ignore
 from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.job import Job
+from orchestrator.spec.task import TaskSpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -42,7 +50,7 @@ Weights = Iterable[tuple[str, torch.Tensor]]
 class ModelLoader:
     """The job's model and adapter without weights, and the source of those weights."""
 
-    def __init__(self, job: Job, emit: Listener) -> None:
+    def __init__(self, job: Job, emit: Listener, with_teacher: bool = True, is_frozen: bool = False) -> None:
         self._job = job
         self.dtype = DTYPES[job.train.precision]
         self.new_tokens = NewTokens.of(job.model)
@@ -55,11 +63,21 @@ class ModelLoader:
         if has_separate_head:
             untie_head(self.model)
         self._drawn = self._new_weights(emit)
+        if is_frozen:
+            self.model.requires_grad_(False)
         self.trained: dict[str, Reader] = _adapt(self.model, job, self.new_tokens, emit, self._stored)
         """Values that take the place of the stored or initial ones, by parameter name."""
         if job.model.quantization != "none" and (share := quantized_share(self.model)) < 1 / 2:
             message = f"Only {share:.0%} of this model's weights are in plain linear layers, and so in 4 bits."
             emit(Notice(message=message))
+        self._teacher = None
+        if job.teacher and with_teacher:
+            with about_the_teacher():
+                self._teacher = ModelLoader(_job_of_teacher(job), emit, is_frozen=True)
+
+    def skeletons(self) -> nn.Module:
+        """Holds all the weights that `load` will fill, the teacher's too."""
+        return nn.ModuleList([self.model, self._teacher.model]) if self._teacher else self.model
 
     def load(self, device: torch.device, shard: Callable[[nn.Parameter], None] | None = None) -> Network:
         """`shard` gets each parameter as soon as it has its value, and may keep only a part of it."""
@@ -71,7 +89,9 @@ class ModelLoader:
             if shard:
                 shard(parameter)
         _check_complete(self.model, self._job)
-        return network_of(self.model.to(device), self._job)
+        with about_the_teacher():
+            teacher = self._teacher.load(device, shard) if self._teacher else None
+        return network_of(self.model.to(device), self._job, teacher)
 
     def layout(self) -> Layout:
         """Says how to save the whole model."""
@@ -106,7 +126,7 @@ class ModelLoader:
         seen = set()
         by_token = self._names_of_token_tables()
         stored = self._stored.values(quantized_by_name(self.model)) if self._stored else ()
-        for stored_name, value in chain(stored, self._drawn):
+        for stored_name, value in chain(self._in_units_of_training(stored), self._drawn):
             name = first_names[stored_name]
             if name not in seen:
                 seen.add(name)
@@ -116,6 +136,12 @@ class ModelLoader:
                     value = self.new_tokens.extended(value)
                 yield name, value
             del value  # before the next is read
+
+    def _in_units_of_training(self, stored: Weights) -> Weights:
+        scales = scaled_weights(self.model)
+        if not scales:
+            return stored
+        return ((name, value.float() / scales[name] if name in scales else value) for name, value in stored)
 
     def _names_of_token_tables(self) -> set[str]:
         if not self.new_tokens.ids:
@@ -170,9 +196,10 @@ class ModelLoader:
         job, stored, new = self._job, self._stored, None
         if stored:
             head, labels = head_parameters(self.model), labels_in(load_config(job.model).to_dict())
-            if head and labels != job.task_kind.head_outputs:
+            is_other_head = head and not is_same_head(labels, job.task_kind.head_outputs)
+            if is_other_head:
                 stored.leave_out(name for name in head if "pooler" not in name)
-            if head and labels and labels != job.task_kind.head_outputs:
+            if is_other_head and labels:
                 emit(Notice(message=f"The head of {job.model.path} is for other labels, so a new one is trained."))
             # A classifier has no use for the head that a model was pretrained with.
             if unused := [name for name in stored.unused if not head or re.search(r"\.\d+\.", name)]:
@@ -195,17 +222,29 @@ class ModelLoader:
         return ((name, value.zero_() if name in zeroed else value) for name, value in drawn)
 
 
-def weightless_model(job: Job, emit: Listener = ignore) -> PreTrainedModel:
+def weightless_model(job: Job, emit: Listener = ignore, is_frozen: bool = False) -> PreTrainedModel:
     """The model that a `ModelLoader` has, as far as its config tells: none of its weight files is opened."""
     model = _skeleton(job, DTYPES[job.train.precision])
     if config_has_separate_head(model.config):
         untie_head(model)
+    if is_frozen:
+        model.requires_grad_(False)
     _adapt(model, job, NewTokens.of(job.model), emit)
     return model
 
 
-def network_of(model: PreTrainedModel, job: Job) -> Network:
-    return Network(model, has_dropout=job.task_kind.has_dropout)
+def weightless_teacher(job: Job) -> PreTrainedModel | None:
+    with about_the_teacher():
+        return weightless_model(_job_of_teacher(job), is_frozen=True) if job.teacher else None
+
+
+def network_of(model: PreTrainedModel, job: Job, teacher: Network | None = None) -> Network:
+    return Network(model, job.task_kind.has_dropout, teacher)
+
+
+def _job_of_teacher(job: Job) -> Job:
+    """A teacher is loaded like a language model without an adapter, in the student's precision."""
+    return job.model_copy(update={"task": TaskSpec(type="text"), "model": job.teacher, "adapter": None})
 
 
 def _skeleton(job: Job, dtype: torch.dtype) -> PreTrainedModel:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from orchestrator.models.attention import attend_one_by_one, packed_inputs, part_of_row, unpacked_inputs
+from orchestrator.models.divergence import TokenDivergence
 from orchestrator.models.heads import is_classifier
 from orchestrator.models.last_layer import skipping_unread
 from orchestrator.models.long_context.chunking import chunkable_modules
@@ -24,7 +25,7 @@ Result = TypeVar("Result")
 
 
 class Network(nn.Module):
-    def __init__(self, model: PreTrainedModel, has_dropout: bool = True) -> None:
+    def __init__(self, model: PreTrainedModel, has_dropout: bool = True, teacher: "Network | None" = None) -> None:
         """Without `has_dropout` the model's own dropout is off. An adapter's is the user's wish, and stays."""
         super().__init__()
         self.model = model
@@ -42,10 +43,19 @@ class Network(nn.Module):
             self.scorer = TokenScorer(model)
             head = model.get_output_embeddings()
             self._head_name = next(name for name, module in model.named_modules() if module is head)
+        self.teacher = teacher
+        """It is frozen and has no dropout, and is sharded and equipped with this one."""
+        if teacher:
+            self.divergence = TokenDivergence(self.scorer, teacher.scorer)
         self.train()
+
+    def with_teacher(self) -> list["Network"]:
+        return [self, self.teacher] if self.teacher else [self]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
+        if self.teacher:
+            self.teacher.eval()
         if not self._has_dropout:
             for name, module in self.model.named_modules():
                 module.training = mode and "lora_dropout" in name
@@ -114,10 +124,12 @@ class Network(nn.Module):
         return marked or [module for module in self.model.modules() if type(module).__name__ in blocks]
 
     def chunkable_modules(self) -> list[nn.Module]:
-        return chunkable_modules(self.layers())
+        return [module for network in self.with_teacher() for module in chunkable_modules(network.layers())]
 
     def recompute(self, share: float) -> None:
         """Sets gradient checkpointing on this share of the layers. The last ones give their memory back soonest."""
+        if self.teacher:
+            self.teacher.recompute(0)
         layers = self.layers()
         for layer in layers:
             vars(layer).pop("forward", None)

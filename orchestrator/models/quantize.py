@@ -60,7 +60,7 @@ def quantize_model(model: PreTrainedModel, job: Job, stored: PretrainedWeights |
     wants_nf4 = job.model.quantization == "nf4"
     if not published and not wants_nf4:
         return
-    if published and job.adapter is None:
+    if published and job.adapter is None and any(weight.requires_grad for weight in model.parameters()):
         raise _needs_an_adapter(job, published)
     if wants_nf4:
         kernels()
@@ -95,7 +95,7 @@ def quantize_model(model: PreTrainedModel, job: Job, stored: PretrainedWeights |
             f"{job.model.path} says that they are quantized. The run may need more memory than was planned."
         )
         emit(Notice(message=message, warning=True))
-    if published and (reason := why_only_a_merge_is_exact(model)):
+    if published and job.adapter and (reason := why_only_a_merge_is_exact(model)):
         emit(Notice(message=f"{reason}, so only a merged export will give the run's own predictions."))
 
 

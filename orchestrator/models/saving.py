@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from orchestrator.models.adapter_names import is_adapter_weight, name_in_peft_file, name_without_adapter
 from orchestrator.models.adapters import adapter_config
 from orchestrator.models.families.table import family_of
-from orchestrator.models.heads import head_modules, is_classifier
+from orchestrator.models.heads import SCALE, head_modules, is_classifier, scaled_weights
 from orchestrator.models.layout import Layout
 from orchestrator.models.quantization.formats import remove_quantization
 from orchestrator.models.quantization.layers import quantized_weights
@@ -52,7 +52,8 @@ def save_model(
         }
         save_whole_model(model, base, layout, folder / "base", writes)
         config.base_model_name_or_path, config.revision = str(folder / "base"), None
-    adapter = {name_in_peft_file(name): whole(tensor) for name, tensor in tensors.items() if tensor.requires_grad}
+    trained = _on_own_scale(model, {name: whole(tensor) for name, tensor in tensors.items() if tensor.requires_grad})
+    adapter = {name_in_peft_file(name): tensor for name, tensor in trained.items()}
     for module in also_trained:  # PEFT loads each with its buffers, and a tied weight under each of its names
         for name, tensor in model.get_submodule(module).state_dict(prefix=f"{module}.", keep_vars=True).items():
             adapter[name_in_peft_file(name)] = whole(tensor)
@@ -62,6 +63,15 @@ def save_model(
             config.save_pretrained(scratch)
             if is_classifier(model):  # its labels and its padding token
                 _save_config(model, scratch)
+
+
+def _on_own_scale(model: PreTrainedModel, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """A scaled head is saved in fp32, as it may be too large for fp16."""
+
+    def scaled(tensor: LazyTensor, scale: float) -> LazyTensor:
+        return LazyTensor(tensor.shape, torch.float32, lambda: tensor.read().float() * scale)
+
+    return tensors | {name: scaled(tensors[name], scale) for name, scale in scaled_weights(model).items()}
 
 
 def _unpacked(tensor: LazyTensor, weight: QuantizedWeight | None) -> LazyTensor:
@@ -83,7 +93,7 @@ def staged_into(folder: Location) -> Iterator[str]:
 def save_whole_model(
     model: PreTrainedModel, tensors: dict[str, LazyTensor], layout: Layout, folder: Location, writes: bool
 ) -> None:
-    tensors = layout.as_stored(tensors)
+    tensors = layout.as_stored(_on_own_scale(model, tensors))
     # A tensor above the limit would be written ahead of its turn, and those who stream tensors rely on their order.
     shard_bytes = max(_SHARD_BYTES, *(tensor.nbytes for tensor in tensors.values()))
     if writes:  # they come last, so the other ranks still read the model's tensors in the same order
@@ -109,6 +119,7 @@ def _save_config(model: PreTrainedModel, folder: str, with_weights: bool = False
     """Weights are never written quantized. An adapter's config is for its base, which may be."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    vars(config).pop(SCALE, None)
     if with_weights:
         remove_quantization(config)
     if save_code := family_of(config).save_code:

@@ -79,9 +79,17 @@ class TokenScorer(nn.Module):
         offset = self._offset()
         return logits if offset is None else logits + offset
 
-    def _score(self, weight: torch.Tensor, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Gives [tokens, vocabulary], for a module that shares the head's parameters too."""
+        if self._operands:
+            return self._logits(*self._operands(hidden, self.weight, self.norm_weight))
+        return self._logits(hidden, self.weight)
+
+    def _logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         logits = functional.linear(hidden, weight, self.bias)
         if self.token_rows is not None:
             logits = with_token_rows(logits, hidden, self)
-        logits = self.after_head(logits)
-        return -functional.cross_entropy(logits.float(), targets, reduction="none")
+        return self.after_head(logits)
+
+    def _score(self, weight: torch.Tensor, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return -functional.cross_entropy(self._logits(hidden, weight).float(), targets, reduction="none")

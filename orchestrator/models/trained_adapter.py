@@ -16,7 +16,7 @@ from orchestrator.models.adapter_names import (
     name_without_adapter,
 )
 from orchestrator.models.experts.structure import ExpertMatrix, expert_matrices
-from orchestrator.models.heads import head_parameters, labels_in
+from orchestrator.models.heads import head_parameters, is_same_head, labels_in, scaled_weights
 from orchestrator.models.towers import is_in_tower, names_in_published_class
 from orchestrator.models.weight_files import Reader, stored_tensors
 from orchestrator.spec.errors import JobError
@@ -98,8 +98,8 @@ class TrainedAdapter:
 
     def weights_for(self, model: PreTrainedModel) -> dict[str, Reader]:
         """`model` has the adapter's layers. A head is taken along only if it has the same labels."""
-        same_labels = list(model.config.id2label.values()) == stored_labels(self._path)
-        head = head_parameters(model)
+        same_labels = is_same_head(stored_labels(self._path), list(model.config.id2label.values()))
+        head, scales = head_parameters(model), scaled_weights(model)
         self._require_tokens_and_ties(model)
         weights = {}
         for name, parameter in model.named_parameters():
@@ -113,7 +113,7 @@ class TrainedAdapter:
                 raise self._for_another_model(f"it lacks {name}")
             if (shape := read().shape) != parameter.shape:
                 raise self._for_another_model(f"its {name} has shape {list(shape)}, not {list(parameter.shape)}")
-            weights[name] = read
+            weights[name] = partial(_divided, read, scales[name]) if name in scales else read
         return weights
 
     def _require_tokens_and_ties(self, model: PreTrainedModel) -> None:
@@ -137,6 +137,10 @@ class TrainedAdapter:
         return JobError(
             f"adapter.path: {self._path} was made for another model: {reason}. Set model.path to its own{own}."
         )
+
+
+def _divided(read: Reader, scale: float) -> torch.Tensor:
+    return read().float() / scale
 
 
 def stored_labels(path: str) -> list[str] | None:

@@ -14,7 +14,7 @@ from torch import nn
 from orchestrator.models.heads import decoder_head
 from orchestrator.models.network import Network
 from orchestrator.models.packed import PackedRow
-from orchestrator.spec.errors import JobError
+from orchestrator.spec.errors import JobError, about_the_teacher
 
 Tensor = torch.Tensor
 
@@ -32,6 +32,9 @@ def verify(network: Network, device: torch.device, packing: bool = False) -> Non
         _verify_causal(network, device)
     if packing:
         _verify_packing(network, device)
+    if network.teacher:
+        with about_the_teacher():
+            verify(network.teacher, device, packing)
 
 
 def _leaks(outputs: Callable[[Tensor], Tensor], hidden: Tensor, unrelated: Tensor) -> bool:

@@ -32,7 +32,7 @@ def answer(
         hardware=_describe_hardware(problem),
         precision=train.precision,
         kernels=_kernels(problem, plan),
-        parameters=sum(traced_model.stored_elements),
+        parameters=sum(weight.elements for weight in traced_model.stored),
         trainable_parameters=inventory.trained_elements,
         exact_lengths=exact_lengths,
         steps=steps,

@@ -189,17 +189,11 @@ class Forecaster:
 
     def _loading(self, sharding: Sharding) -> tuple[Usage, int]:
         """Gives the device's peak, and the RAM that reading one weight takes. Each is read, converted, then sharded."""
-        stored_dtype = self.traced_model.config.dtype
-        drawn = self._job.model.init == "random"
-        stored_size = 5 if drawn else getattr(stored_dtype, "itemsize", 4)  # drawn in fp32, and checked with a mask
         kept = 0
         peak = Usage()
         most_read = 0
-        traced_model = self.traced_model
-        stored = zip(
-            sharding.inventory.weights, traced_model.stored_elements, traced_model.stay_as_published, strict=True
-        )
-        for weight, elements, stays_as_published in stored:
+        stored = zip(sharding.inventory.weights, self.traced_model.stored, strict=True)
+        for weight, (elements, stored_size, stays_as_published) in stored:
             if stays_as_published:  # its codes and scales are copied into one parameter
                 read = converted = weight.nbytes
             else:

@@ -35,13 +35,14 @@ def candidate_plans(
 ) -> list[Plan]:
     """Gives every sharding with every micro-batch and share of gradient checkpointing, or says why none is valid."""
     longest_row = max(int(each.of_one_sequence()[0].max()) for each in (sizes, *eval_sizes))
+    rescalings = [_rescaling_from(config.get_text_config(), longest_row) for config in traced_model.configs]
     facts = Facts(
         longest_example(sizes),
         _drops_layers(traced_model.config),
         traced_model.layers > 0,
         traced_model.has_optional_kernels,
         traced_model.why_not_packable,
-        _rescaling_from(traced_model.config.get_text_config(), longest_row),
+        min(filter(None, rescalings), default=None),
         has_separate_experts=traced_model.has_separate_experts,
         can_be_chunked=traced_model.can_be_chunked,
         splittable_heads=traced_model.splittable_heads,

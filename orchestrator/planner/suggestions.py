@@ -42,6 +42,7 @@ def suggestions(
         advisor.larger_gpus,
         advisor.half_precision,
         *(partial(advisor.leaner_optimizer, name) for name in OPTIMIZERS if OPTIMIZERS[name].is_suggested_for_memory),
+        advisor.quantized_teacher,
         advisor.adapter,
         advisor.quantization,
         advisor.shorter_length,
@@ -148,12 +149,21 @@ class _Advisor:
         if not self._job.adapter:
             yield self._with_keys("train a LoRA adapter", {"adapter": "lora"})
 
+    def quantized_teacher(self) -> Iterator[Change]:
+        if self._job.teacher and self._job.teacher.quantization == "none":
+            yield self._with_keys("keep the teacher in 4 bits", {"task.teacher_quantization": "nf4"})
+
     def quantization(self) -> Iterator[Change]:
         if self._job.adapter and self._job.model.quantization == "none":
             yield self._with_keys("keep the frozen weights in 4 bits", {"model.quantization": "nf4"})
         elif not self._job.adapter:
             keys = {"adapter": "lora", "model.quantization": "nf4"}
             yield self._with_keys("train a LoRA adapter over 4-bit weights", keys)
+        if self._job.teacher and self._job.teacher.quantization == "none":
+            keys = {"model.quantization": "nf4", "task.teacher_quantization": "nf4"}
+            if not self._job.adapter:
+                keys["adapter"] = "lora"
+            yield self._with_keys("train an adapter, with both the student and the teacher in 4 bits", keys)
 
     def shorter_length(self) -> Iterator[Change]:
         """Suggests the longest length that fits, as that loses least."""

@@ -1,13 +1,14 @@
 """A job's model without weights, and the timelines of the engine's passes through it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from orchestrator.data.examples import SEQUENCES, Example, Sizes
 from orchestrator.engine.optimizers.base import update_rule_of
@@ -19,9 +20,10 @@ from orchestrator.models.experts.structure import separate_experts
 from orchestrator.models.families.table import family_of
 from orchestrator.models.kernel_api.kernel import Kernel, Setting
 from orchestrator.models.kernels.table import install, optional_kernels, preferred
-from orchestrator.models.loading import network_of, weightless_model
+from orchestrator.models.loading import network_of, weightless_model, weightless_teacher
 from orchestrator.models.long_context.chunking import set_chunking
 from orchestrator.models.long_context.sequence import SequenceGroup
+from orchestrator.models.network import Network
 from orchestrator.models.quantization.layers import quantized_weights
 from orchestrator.models.self_check import (
     can_be_chunked,
@@ -39,7 +41,7 @@ from orchestrator.planner.tracing.rough import rough_timeline
 from orchestrator.planner.tracing.stage_3_linear import frozen_linear_layers, keeping_inputs
 from orchestrator.planner.tracing.timeline import Timeline
 from orchestrator.planner.tracing.tracer import Tracer
-from orchestrator.spec.errors import first_words
+from orchestrator.spec.errors import about_the_teacher, first_words
 from orchestrator.spec.job import Job
 from orchestrator.tasks.balancing import training_batch, training_loss_sum
 from orchestrator.tasks.base import as_hardest_tree
@@ -102,6 +104,24 @@ def padded_size(shape: Shape) -> int:
     return len(shape) * (max(row.length for row in shape) + max(row.target_length for row in shape))
 
 
+class StoredWeight(NamedTuple):
+    elements: int
+    """Before quantization."""
+    itemsize: int
+    stays_as_published: bool
+    """Whether it is read and held in the quantized format that it is published in."""
+
+
+def _as_stored(model: nn.Module, config: PreTrainedConfig, is_drawn: bool) -> Iterator[StoredWeight]:
+    quantized = quantized_weights(model)
+    itemsize = 5 if is_drawn else getattr(config.dtype, "itemsize", 4)  # drawn in fp32, and checked with a mask
+    for weight in model.parameters():
+        if weight in quantized:
+            yield StoredWeight(quantized[weight].shape.numel(), itemsize, quantized[weight].is_published)
+        else:
+            yield StoredWeight(weight.numel(), itemsize, False)
+
+
 _PLAIN = Setting()
 
 
@@ -109,42 +129,45 @@ class TracedModel:
     """Each timeline is traced once, and then remembered."""
 
     def __init__(self, job: Job) -> None:
-        model = weightless_model(job)
+        model, teacher = weightless_model(job), weightless_teacher(job)
         require_supported(model)
-        route_experts(model, WorstRouting)
-        self._network = network_of(model, job)
+        if teacher:
+            with about_the_teacher():
+                require_supported(teacher)
+        models = nn.ModuleList([model, teacher] if teacher else [model])
+        for each in models:
+            route_experts(each, WorstRouting)
+        self._network = network_of(model, job, teacher and Network(teacher))
         self._task = partial(objective_for, job, model.config)
         self._fixed_kernels = job.plan.kernels
         self._is_half = job.train.precision != "fp32"
         self.has_optional_kernels = bool(optional_kernels(self._network))
-        self.why_not_packable = why_not_packable(model)
-        self.can_be_chunked = can_be_chunked(model)
-        self.splittable_heads = splittable_heads(model)
-        self.can_share_prefixes = can_share_prefixes(model)
-        prepare_for_packing(model)
-        self._skips_unread = job.plan.kernels != "reference" and can_skip_unread(model)
+        self.why_not_packable = next(filter(None, map(why_not_packable, models)), None)
+        self.can_be_chunked = all(map(can_be_chunked, models))
+        heads = [splittable_heads(each) or 0 for each in models]
+        self.splittable_heads = math.gcd(*heads) if all(heads) else None
+        self.can_share_prefixes = all(map(can_share_prefixes, models))
+        for each in models:
+            prepare_for_packing(each)
+        self._skips_unread = {each: job.plan.kernels != "reference" and can_skip_unread(each) for each in models}
         self.compiles = family_of(model.config).compiles and has_own_attention(model)
         self.config = load_config(job.model)
-        self._layers = self._network.layers()
-        self.layers = len(self._layers)
+        self.configs = [self.config, load_config(job.teacher)] if job.teacher else [self.config]
+        self.layers = len(self._network.layers())
         self._chunkable = self._network.chunkable_modules()
-        self.modules = len(list(model.modules()))
+        self.modules = sum(len(list(each.modules())) for each in models)
         self.modules_within_chunked = sum(len(list(module.modules())) - 1 for module in self._chunkable)
-        self.has_separate_experts = bool(separate_experts(model))
-        quantized = quantized_weights(model)
-        self.inventory = Inventory.of(model, update_rule_of(job.train.optimizer))
-        self.stored_elements = [
-            (quantized[weight].shape if weight in quantized else weight.shape).numel() for weight in model.parameters()
-        ]
-        """Of each weight before quantization."""
-        self.stay_as_published = [
-            weight in quantized and quantized[weight].is_published for weight in model.parameters()
-        ]
-        """Of each weight, whether it is read and held in the quantized format that it is published in."""
-        self.is_quantized = bool(quantized)
+        self.has_separate_experts = bool(separate_experts(models))
+        self.inventory = Inventory.of(models if teacher else model, update_rule_of(job.train.optimizer))
+        self.stored = list(_as_stored(model, self.config, is_drawn=job.model.init == "random"))
+        """In the order of the inventory's weights."""
+        if teacher:
+            self.stored += _as_stored(teacher, self.configs[1], is_drawn=False)
+        self.is_quantized = bool(quantized_weights(models))
         self.untraceable: str | None = None
         """Why its timelines are only a rule of thumb, if they are."""
-        self._tracer = Tracer(self._network, self._layers, repeats_keys=has_own_attention(model))
+        layers = [layer for network in self._network.with_teacher() for layer in network.layers()]
+        self._tracer = Tracer(self._network, layers, repeats_keys=has_own_attention(model))
         self._frozen_linear = frozen_linear_layers(model)
         self._remembered_training = cache(self._training)
         self._remembered_evaluation = cache(self._evaluation)
@@ -185,8 +208,9 @@ class TracedModel:
         set_chunking(self._chunkable, chunk_tokens, tracing=True)
         self._gathered_whole = self._chunkable if chunk_tokens else []
         network.activation_store = None if offload == "none" else TracedStore(offload, self._tracer.note_offloaded)
-        network.sequence_group = SequenceGroup(degree, rank=degree - 1)  # a row's trained tokens are its last
-        network.skips_unread = self._skips_unread and not setting.compiled
+        for each in network.with_teacher():
+            each.sequence_group = SequenceGroup(degree, rank=degree - 1)  # a row's trained tokens are its last
+            each.skips_unread = self._skips_unread[each.model] and not (setting.compiled and each is network)
         network.recompute(0)
 
     def _training(self, shape: Shape, recompute: float, tier: KernelTier, setting: Setting) -> Timeline:
@@ -244,6 +268,7 @@ def traced_model_of(job: Job) -> TracedModel:
     config = load_config(model).to_json_string(use_diff=False)
     what_is_learned = (
         job.task,
+        job.teacher and load_config(job.teacher).to_json_string(use_diff=False),
         job.adapter,
         job.train.precision,
         job.train.optimizer,
@@ -252,6 +277,7 @@ def traced_model_of(job: Job) -> TracedModel:
     key = (
         model.path,
         config,
+        model.init,
         model.quantization,
         repr(model.new_tokens),
         bool(model.skip_experts),

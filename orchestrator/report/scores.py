@@ -75,7 +75,8 @@ def class_lines(evaluation: Mapping[str, Any]) -> Iterator[str]:
     if len(names) > _MOST_CLASSES:
         yield f"\nThe {_MOST_CLASSES} weakest of {len(names)} classes:"
         names = sorted(names, key=lambda name: classes[name]["f1"])[:_MOST_CLASSES]
-    has_matrix = len(classes) <= _MOST_CLASSES_IN_A_MATRIX
+    confusion = evaluation.get("confusion", {})  # rows with several labels have none
+    has_matrix = confusion and len(classes) <= _MOST_CLASSES_IN_A_MATRIX
     header = ["", "precision", "recall", "F1", "rows"]
     if has_matrix:
         header += ["| predicted as", *names]
@@ -84,12 +85,12 @@ def class_lines(evaluation: Mapping[str, Any]) -> Iterator[str]:
         scores = classes[name]
         row = [name, *(f"{scores[key]:.3f}" for key in ("precision", "recall", "f1")), f"{scores['rows']:,}"]
         if has_matrix:
-            predicted = evaluation["confusion"].get(name, {})
+            predicted = confusion.get(name, {})
             row += ["", *(f"{predicted.get(other, 0):,}" for other in names)]
         rows.append(row)
     yield "\n" + format_table(header, rows, align="right")
     if not has_matrix:
-        yield from _commonest_confusions(evaluation["confusion"])
+        yield from _commonest_confusions(confusion)
 
 
 def _commonest_confusions(confusion: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
@@ -108,6 +109,12 @@ def describe_predictions(rows: list[dict[str, Any]]) -> str:
 
 
 def _prediction_line(row: dict[str, Any]) -> str:
+    if "prediction" not in row:
+        return ", ".join(f"{name} {value:.6g}" for name, value in row.items() if name.startswith("prediction_"))
+    if isinstance(row["prediction"], float):
+        return f"{row['prediction']:.6g}"
+    if isinstance(row["prediction"], list):
+        return ", ".join(f"{label} ({row[f'probability_{label}']:.1%})" for label in row["prediction"]) or "no label"
     # The probabilities of choices are named by index, and those of labels by label.
     probability = row.get(f"probability_{row.get('choice', row['prediction'])}")
     if probability is None:

@@ -26,6 +26,12 @@ def starting_weights(job: Job) -> str:
         return _model_files(job.model) + _AND_ADAPTER + hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def teacher_files(job: Job) -> str | None:
+    if job.teacher is None:
+        return None
+    return " ".join(filter(None, [_model_files(job.teacher), every_tensor(job.teacher)]))
+
+
 def every_tensor(spec: ModelSpec) -> str | None:
     """Hashes pieces of each tensor of a local model. The pieces of whole files miss a change to a few small ones."""
     if not Path(spec.path).is_absolute():

@@ -5,14 +5,18 @@ from typing import Any
 
 from orchestrator.data.cache import key_of
 from orchestrator.data.examples import EncodedData
-from orchestrator.runtime.fingerprints import every_tensor, is_same_start, starting_weights
+from orchestrator.runtime.fingerprints import every_tensor, is_same_start, starting_weights, teacher_files
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
 from orchestrator.spec.keys import flattened
 from orchestrator.storage.run_folder import Identity, Origin, RunFolder
 
 # Where a model or tokenizer is kept may change: they are compared by content.
-_WHERE = {"model": {"path", "revision", "tokenizer", "trust_remote_code"}, "adapter": {"path"}}
+_WHERE = {
+    "task": {"teacher", "teacher_revision"},
+    "model": {"path", "revision", "tokenizer", "trust_remote_code"},
+    "adapter": {"path"},
+}
 
 
 def inherit(job: Job, earlier: Job) -> Job:
@@ -21,12 +25,19 @@ def inherit(job: Job, earlier: Job) -> Job:
     same_hub_model = job.model.path == earlier.model.path and job.model.revision is None
     job = job.with_skip_experts(default=bool(earlier.model.skip_experts))
     if job.task.type == earlier.task.type:
-        job = job.with_labels(job.task.labels or earlier.task.labels)
+        job = _with_earlier_task_keys(job, earlier)
     added_rows = earlier.model.init == "pretrained" and "vocab_size" in earlier.model.config
     if added_rows and "vocab_size" not in job.model.config:
         job = job.with_vocabulary_size(earlier.model.config["vocab_size"])
     job = _with_earlier_scale(job, earlier)
     return with_settled(job, precision, earlier.model.revision if same_hub_model else job.model.revision)
+
+
+def _with_earlier_task_keys(job: Job, earlier: Job) -> Job:
+    keys = list(job.task.base_kind.keys_from_data)
+    if job.teacher and earlier.teacher and job.teacher.path == earlier.teacher.path:
+        keys.append("teacher_revision")
+    return job.with_task_keys(**{key: getattr(earlier.task, key) for key in keys if getattr(job.task, key) is None})
 
 
 def _with_earlier_scale(job: Job, earlier: Job) -> Job:
@@ -49,6 +60,7 @@ def identify(job: Job, data: EncodedData, origin: Origin | None) -> Identity:
         kind="orchestrator run",
         model=starting_weights(job),
         model_tensors=every_tensor(job.model),
+        teacher=teacher_files(job),
         train_data=data.train.digest,
         eval_data=evals,
         origin=origin,
@@ -79,7 +91,7 @@ def refuse_other_job(job: Job, folder: RunFolder, identity: Identity | None = No
     if identity and (stored := folder.identity()):
         if identity.model != stored.model or stored.model_tensors not in (None, identity.model_tensors):
             changed.append("the model's files")
-        aspects = {"train_data": "the encoded training data", "origin": "--from"}
+        aspects = {"teacher": "the teacher's files", "train_data": "the encoded training data", "origin": "--from"}
         changed += [name for key, name in aspects.items() if getattr(identity, key) != getattr(stored, key)]
     if changed:
         raise JobError(
@@ -97,8 +109,14 @@ def refuse_other_model(job: Job, origin: RunFolder) -> None:
             f"--from goes on with the same task, and {origin.location} trained {earlier.task.type}. "
             f"To start {job.task.type} from its weights, set {key} to {origin.model} instead."
         )
+    if job.task_kind.needs_reference and not kinds[1].needs_reference and kinds[1].name == kinds[0].name:
+        key = "adapter.path" if earlier.adapter else "model.path"
+        raise JobError(
+            f"--from: {origin.location} was trained without a reference model, and this job needs one. "
+            f"To make its weights that reference, set {key} to {origin.model} instead."
+        )
     changed = list(_differing_keys(job, earlier, ("model", "adapter")))
-    changed += differences(_labels_and_optimizer(job), _labels_and_optimizer(earlier))
+    changed += differences(_head_and_optimizer(job), _head_and_optimizer(earlier))
     stored = origin.identity()
     if stored and not is_same_start(job, stored):
         changed.append("the model's files")
@@ -106,8 +124,10 @@ def refuse_other_model(job: Job, origin: RunFolder) -> None:
         raise JobError(f"--from: {origin.location} trained other weights. It differs in {'; '.join(changed)}.")
 
 
-def _labels_and_optimizer(job: Job) -> dict[str, Any]:
-    return {"task.labels": job.task.labels, "train.optimizer": job.train.optimizer.type}
+def _head_and_optimizer(job: Job) -> dict[str, Any]:
+    kind = job.task.base_kind
+    of_head = {f"task.{key}": getattr(job.task, key) for key in kind.keys_from_data if kind.head}
+    return of_head | {"train.optimizer": job.train.optimizer.type}
 
 
 def _differing_keys(job: Job, earlier: Job, sections: tuple[str, ...]) -> Iterator[str]:

@@ -53,14 +53,17 @@ def how_start_was_trained(job: Job) -> TrainedWith | None:
 
 def _with_saved_models(job: Job) -> Job:
     """Lets a finished run's folder stand for its `model/`."""
-    for key in ("model.path", "model.tokenizer"):
+    for key in ("model.path", "model.tokenizer", "task.teacher"):
         path = _value(job, key)
         if not (path and Path(path).is_absolute()):
             continue
         if RunFolder(path).identity_file.is_file():
             path = _finished_model(RunFolder(path), key)
             job = _with_value(job, key, path)
-        if key == "model.path" and Path(path, CONFIG).is_file() and not _has_whole_weights(Path(path)):
+        is_an_adapter = Path(path, CONFIG).is_file() and not _has_whole_weights(Path(path))
+        if is_an_adapter and key == "task.teacher":
+            raise JobError(f"{key}: {path} holds an adapter. Make a whole model with 'orchestrator export --merge'.")
+        if is_an_adapter and key == "model.path":
             base = (stored_json(path, CONFIG) or {}).get("base_model_name_or_path")
             raise JobError(
                 f"model.path: {path} holds an adapter, and no whole model. Name it in adapter.path and its model "

@@ -9,6 +9,7 @@ from orchestrator.data.resolved import ResolvedJob
 from orchestrator.models.config import load_config, pinned_revision
 from orchestrator.planner.precision import settle_precision
 from orchestrator.runtime.identity import with_settled
+from orchestrator.spec.errors import about_the_teacher
 from orchestrator.spec.events import Event, Listener, Notice
 from orchestrator.spec.hardware import Hardware
 from orchestrator.spec.job import Job
@@ -49,6 +50,10 @@ def resolve_without_data(job: Job, hardware: Hardware, assumed_sizes: Sequence[S
 
 def with_pinned_revision(job: Job) -> Job:
     """Names the commit of a hub model, so that every node and every later start loads the same files."""
+    if job.teacher:
+        with about_the_teacher():
+            load_config(job.teacher)
+            job = job.with_task_keys(teacher_revision=pinned_revision(job.teacher))
     return with_settled(job, job.train.precision, pinned_revision(job.model))
 
 

@@ -1,7 +1,9 @@
 """Errors that users see: one message each, with a kind and an exit status."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class OrchestratorError(Exception):
@@ -46,6 +48,17 @@ class StoppedError(OrchestratorError):
 
     kind = "stopped"
     headline = "Stopped"
+
+
+@contextmanager
+def about_the_teacher() -> Iterator[None]:
+    """A teacher is read by the code that reads the model, whose errors name the keys of `model`."""
+    try:
+        yield
+    except JobError as error:
+        message = str(error).replace("model.path", "task.teacher")
+        message = re.sub(r"model\.(quantization|revision)", r"task.teacher_\1", message)
+        raise JobError(message if message.startswith("task.teacher") else f"task.teacher: {message}") from None
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:

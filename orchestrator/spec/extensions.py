@@ -15,7 +15,8 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from pydantic import PlainSerializer, PlainValidator
 
 from orchestrator.spec.errors import JobError, did_you_mean
-from orchestrator.spec.task_kinds import CUSTOM_KIND, TASK_KINDS, Direction, Head, TaskKind
+from orchestrator.spec.task_keys import Head
+from orchestrator.spec.task_kinds import CUSTOM_KIND, TASK_KINDS, Direction, TaskKind
 
 _MOST_BYTES = 2**20
 _MODEL_KINDS = {
@@ -149,8 +150,7 @@ def register_metric(name: str, *, higher_is_better: bool = True) -> Callable[[Re
         _loading.get(Extensions()).metrics[name] = Metric(function, higher_is_better)
         return function
 
-    built_in_scores = {score for kind in TASK_KINDS.values() for score in kind.scores}
-    _require_free(name, _EVALUATION_KEYS | built_in_scores, "metric")
+    _require_free(name, _EVALUATION_KEYS, "metric")  # `goal_of` refuses the scores of the job's own task
     return register
 
 

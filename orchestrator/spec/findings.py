@@ -52,7 +52,7 @@ class Findings(SetFindings):
     """What `check` returns. The figures at the top are those of the training set."""
 
     labels: dict[str, int] | None = None
-    """Rows of each label; for `multiple_choice`, of each right choice's index."""
+    """Rows of each label; for `multiple_choice`, of each right choice's index; for `kto`, good and bad answers."""
     steps: int
     max_length: int
     """The job's or, where that is left out, the model's positions or else the length of the longest example."""

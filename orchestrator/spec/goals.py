@@ -3,7 +3,7 @@
 from orchestrator.spec.errors import JobError, did_you_mean
 from orchestrator.spec.extensions import load_extensions
 from orchestrator.spec.job import Job
-from orchestrator.spec.scores import Goal
+from orchestrator.spec.scores import CALL_SCORES, Goal
 
 
 def goal_of(job: Job, score: str | None = None, key: str = "output.best_by") -> Goal:
@@ -18,7 +18,7 @@ def goal_of(job: Job, score: str | None = None, key: str = "output.best_by") -> 
     higher_is_better |= {name: direction == "higher" for name, direction in kind.scores.items()}
     of_answers = {name: metric.higher_is_better for name, metric in metrics.items()}
     if kind.writes_text:
-        of_answers["exact_match"] = True
+        of_answers = dict.fromkeys(("exact_match", *CALL_SCORES), True) | of_answers
         if score in of_answers and not job.output.eval_generate:
             raise JobError(f"{key}: {score} scores the model's answers. Say how many with output.eval_generate.")
     if kind.output != "numbers":

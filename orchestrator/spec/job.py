@@ -139,6 +139,11 @@ class Job(Section):
             return self.task.base_kind
         return registered_task(self.task.type, self.imports).kind
 
+    @property
+    def teacher(self) -> ModelSpec | None:
+        spec = self.task.base_kind.teacher
+        return spec and spec.model_copy(update={"trust_remote_code": self.model.trust_remote_code})
+
     @classmethod
     def load(cls, path: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> "Job":
         """Reads a job file, with dotted overrides such as `{"train.seed": 1}`."""
@@ -186,8 +191,8 @@ class Job(Section):
         model = self.model.model_copy(update={"config": self.model.config | {"vocab_size": size}})
         return self.model_copy(update={"model": model})
 
-    def with_labels(self, labels: list[str] | None) -> "Job":
-        return self.model_copy(update={"task": self.task.model_copy(update={"labels": labels})}) if labels else self
+    def with_task_keys(self, **keys: Any) -> "Job":
+        return self.model_copy(update={"task": self.task.model_copy(update=keys)})
 
 
 def _anchor_trackers(value: Any, base: Path) -> Any:
@@ -198,6 +203,7 @@ def _anchor_trackers(value: Any, base: Path) -> Any:
 
 
 _PATH_KEYS: dict[str, dict[str, Callable[[Any, Path], Any]]] = {
+    "task": {"teacher": anchor_unless_hub_id},
     "model": {"path": anchor_unless_hub_id, "tokenizer": anchor_unless_hub_id},
     "adapter": {"path": anchor_unless_hub_id},
     "resources": {"nvme_path": anchor},

@@ -31,7 +31,7 @@ class ModelSpec(Section):
     revision: str | None = None
     """Branch, tag or commit on the hub. A run pins the commit at its first start."""
     trust_remote_code: bool = False
-    """Whether Python code that comes with the model may run."""
+    """Whether Python code that comes with the model, or with a teacher, may run."""
 
 
 class AdapterSpec(Section):

@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+CALL_SCORES = ("valid_call", "right_function", "right_arguments")
+"""Those of generated answers, where tool calls are expected."""
+
 
 class Goal(NamedTuple):
     score: str = "loss"

@@ -18,7 +18,7 @@ from pydantic import (
 
 from orchestrator.spec.paths import anchor, anchor_unless_hub_id
 from orchestrator.spec.section import Section
-from orchestrator.spec.task_kinds import label_text
+from orchestrator.spec.task_keys import label_text
 
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "text"]
 Name = Annotated[str, Field(min_length=1)]
@@ -88,11 +88,19 @@ def _choices(value: Any) -> str | list[str]:
     return choices
 
 
+def _columns(value: Any) -> str | list[str]:
+    names = value if isinstance(value, list) and len(value) > 1 else [value]
+    if not all(isinstance(name, str) and name for name in names):
+        raise ValueError("give the name of a column, or a list of two or more; put numbers in quotes")
+    columns: str | list[str] = value
+    return columns
+
+
 def _label_map(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    if odd := [name for name in value.values() if not isinstance(name, str | int)]:
-        raise ValueError(f"{odd[0]!r} is neither text nor a whole number; put it in quotes")
+    if odd := [name for name in value.values() if not isinstance(name, str | int | float)]:
+        raise ValueError(f"{odd[0]!r} is neither text nor a number; put it in quotes")
     return {label_text(key): label_text(it) if isinstance(it, bool) else it for key, it in value.items()}
 
 
@@ -100,27 +108,29 @@ class LayoutKeys(Section):
     """How columns become text. Well-known layouts need none of these keys."""
 
     text: str | None = None
-    """`text` and `classification`: template over columns for the text. Default: `{text}`."""
+    """`text`, `classification`, `regression` and `distill`: template over columns for the text. Default: `{text}`."""
     prompt: str | None = None
     """Template over columns for the text that is given. Default: `{prompt}`."""
     completion: str | None = None
-    """`sft`: template over columns for the text that is learned. Default: `{completion}`."""
+    """`sft`, `kto` and `distill`: template over columns for the answer. Default: `{completion}`."""
     messages: Name | None = None
-    """`sft` and `dpo`: the column that holds a chat. Default: `messages` or `conversations`."""
+    """The column that holds a chat. Default: `messages` or `conversations`."""
     tools: Name | None = None
-    """`sft` and `dpo`: the column that holds a chat's tools. Default: `tools` or `functions`, where there is one."""
+    """The column that holds a chat's tools. Default: `tools` or `functions`, where there is one."""
     choices: (
         Annotated[str | list[str], PlainValidator(_choices, json_schema_input_type=str | list[str | int])] | None
     ) = None
     """`multiple_choice`: a list of texts or templates, or the column that holds a list. Default: `choices`."""
-    label: Name | None = None
-    """`classification` and `multiple_choice`: the column that holds the label. Default: `label`."""
-    label_map: Annotated[dict[str, str | int], BeforeValidator(_label_map)] | None = None
-    """What labels are read as, such as `{0: negative, 1: positive}`. For `multiple_choice`, a choice or its index."""
+    label: Annotated[str | list[str], PlainValidator(_columns, json_schema_input_type=str | list[str])] | None = None
+    """The column that holds the label, the score or, for `kto`, true or false. With `task.multi_label` it may be a list
+    of columns, one for each label. Default: `label`."""
+    label_map: Annotated[dict[str, str | int | float], BeforeValidator(_label_map)] | None = None
+    """What labels are read as, such as `{0: negative, 1: positive}`. For `multiple_choice`, a choice or its index; for
+    `regression`, a number; for `kto`, true or false."""
     chosen: str | None = None
-    """`dpo`: template over columns for the better answer. Default: `{chosen}`."""
+    """`dpo`, `kto` and `reward`: template over columns for the better answer. Default: `{chosen}`."""
     rejected: str | None = None
-    """`dpo`: template over columns for the worse answer. Default: `{rejected}`."""
+    """`dpo`, `kto` and `reward`: template over columns for the worse answer. Default: `{rejected}`."""
 
     @model_validator(mode="after")
     def _one_layout(self) -> Self:

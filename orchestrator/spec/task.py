@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 from pydantic import Field, create_model, model_validator
 
 from orchestrator.spec.section import Section
-from orchestrator.spec.task_kinds import CUSTOM_KIND, TASK_KINDS, TaskKeys, TaskKind
+from orchestrator.spec.task_keys import TaskKeys
+from orchestrator.spec.task_kinds import CUSTOM_KIND, TASK_KINDS, TaskKind
 
 Keys = TypeVar("Keys", bound=TaskKeys)
 
@@ -20,7 +21,7 @@ def _describe(kind: TaskKind, key: str) -> str:
     text = f"{owner}: {meaning[:1].lower()}{meaning[1:]}"
     if declared.is_required() or declared.default is None:
         return text
-    default = f"{declared.default:g}" if isinstance(declared.default, float) else declared.default
+    default = f"{declared.default:g}" if isinstance(declared.default, float) else str(declared.default).lower()
     return f"{text} Default: {default}."
 
 
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 
     class _AllKeys(_TypeKey):
         labels: list[str] | None = None
+        teacher_revision: str | None = None
 
 else:
     _AllKeys = create_model("_AllKeys", __base__=_TypeKey, **_fields_of_all_tasks())
@@ -84,7 +86,7 @@ class TaskSpec(_AllKeys):
     def read(self, keys: type[Keys]) -> Keys:
         """Returns the task's own keys, with their defaults filled in."""
         given = {key: getattr(self, key) for key in keys.model_fields}
-        return keys.model_construct(**{key: value for key, value in given.items() if value is not None})
+        return keys.model_construct(**{key: value for key, value in given.items() if value is not None}).with_defaults()
 
     def with_defaults(self) -> "TaskSpec":
-        return self.model_copy(update=dict(self.read(self.base_kind.keys)))
+        return self.model_copy(update=self.read(self.base_kind.keys).written_out())

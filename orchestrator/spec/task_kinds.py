@@ -5,35 +5,25 @@ it depends on. The entry's `module` holds the task's layout, encoder and objecti
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass, field
+from typing import Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
-
-from orchestrator.spec.section import Section
-
-MOST_LABELS = 5000
+from orchestrator.spec.model import ModelSpec
+from orchestrator.spec.task_keys import (
+    ClassificationKeys,
+    CustomKeys,
+    DistillKeys,
+    DpoKeys,
+    Head,
+    KtoKeys,
+    MultipleChoiceKeys,
+    RegressionKeys,
+    RewardKeys,
+    TaskKeys,
+)
 
 Direction = Literal["higher", "lower"]
 """Which values of a score are the better ones."""
-
-
-class TaskKeys(Section):
-    """The keys that a task has in a job's `task` section, beside `type`. Two tasks may each have a key of one name."""
-
-    def adjust(self, kind: "TaskKind") -> "TaskKind":
-        """Returns the entry for a job with these keys, where they change its head, its scores or the like."""
-        return kind
-
-
-@dataclass(frozen=True)
-class Head:
-    """A layer that takes the place of the language model's head, and gives a few numbers for a whole text."""
-
-    problem_type: Literal["single_label_classification", "multi_label_classification", "regression"]
-    """Tells transformers how to read the outputs of the saved model."""
-    outputs: tuple[str, ...] | None = None
-    """The name of each output. It is None until they have been found in the data."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +34,8 @@ class TaskKind:
     data_keys: frozenset[str]
     """The keys of `data` that it reads, besides those that every task reads."""
     keys: type[TaskKeys] = TaskKeys
+    keys_from_data: tuple[str, ...] = ()
+    """Those of its keys that are settled from the training data at a run's first start, unless the job gives them."""
     scores: Mapping[str, Direction] = field(default_factory=dict)
     """The numbers that its objective adds to an evaluation, and that `output.best_by` may therefore name."""
     head: Head | None = None
@@ -66,6 +58,8 @@ class TaskKind:
     """The default learning rate is the usual one divided by this."""
     needs_reference: bool = False
     """Whether its objective asks, before training, what the starting weights make of each example."""
+    teacher: ModelSpec | None = None
+    """A second, frozen model that runs beside the one that is trained."""
     traces_real_examples: bool = False
     """Whether its examples hold arrays that the planner cannot make up from their lengths."""
 
@@ -81,60 +75,11 @@ class TaskKind:
         return list(self.head.outputs)
 
 
-def label_text(value: Any) -> Any:
-    """Gives one spelling to a label that is a number or a truth value. Other types stay as they are."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-        return str(int(value))
-    return value
-
-
-Label = Annotated[str, BeforeValidator(label_text, json_schema_input_type=str | int | bool)]
-
-
-class ClassificationKeys(TaskKeys):
-    labels: Annotated[list[Label], Field(min_length=2, max_length=MOST_LABELS)] | None = None
-    """The labels, in the order of the head's outputs. Default: those of the training data."""
-
-    @model_validator(mode="after")
-    def _labels_differ(self) -> Self:
-        if self.labels and len(set(self.labels)) < len(self.labels):
-            raise ValueError("labels names one label twice; remove one")
-        return self
-
-    def adjust(self, kind: TaskKind) -> TaskKind:
-        if self.labels is None:
-            return kind
-        return replace(kind, head=Head("single_label_classification", tuple(self.labels)))
-
-
-class MultipleChoiceKeys(TaskKeys):
-    lm_weight: NonNegativeFloat = 1.0
-    """The weight of the cross-entropy on the right choice's tokens."""
-    unlikelihood_weight: NonNegativeFloat = 1.0
-    """The weight of the loss that makes the wrong choices' tokens unlikely."""
-    choice_weight: NonNegativeFloat = 1.0
-    """The weight of the cross-entropy over the choices' length-normalised likelihoods."""
-
-    @model_validator(mode="after")
-    def _some_loss_counts(self) -> Self:
-        if not (self.lm_weight or self.unlikelihood_weight or self.choice_weight):
-            raise ValueError("all three weights are 0, so nothing would be learned; raise one")
-        return self
-
-
-class DpoKeys(TaskKeys):
-    beta: PositiveFloat = 0.1
-    """How firmly the model is held to the reference model, which is the one that it started as."""
-
-
-class CustomKeys(TaskKeys):
-    options: dict[str, Any] | None = None
-    """The keyword arguments of its class."""
-
-
 _CHAT_KEYS = {"chat_template", "chat_template_kwargs"}
+_SFT_KEYS = frozenset({"prompt", "completion", "messages", "tools", "overlong", *_CHAT_KEYS})
+_PAIR_KEYS = frozenset({"prompt", "chosen", "rejected", "messages", "tools", "overlong", *_CHAT_KEYS})
+_LABELLED_KEYS = frozenset({"text", "label", "label_map", "overlong"})
+_RANKING_SCORES: Mapping[str, Direction] = {"accuracy": "higher", "reward_margin": "higher"}
 
 _BUILT_IN = (
     TaskKind(
@@ -147,17 +92,30 @@ _BUILT_IN = (
     TaskKind(
         name="sft",
         module="orchestrator.tasks.sft",
-        data_keys=frozenset({"prompt", "completion", "messages", "tools", "overlong", *_CHAT_KEYS}),
+        data_keys=_SFT_KEYS,
         renders_chats=True,
     ),
     TaskKind(
         name="classification",
         module="orchestrator.tasks.classification",
-        data_keys=frozenset({"text", "label", "label_map", "overlong"}),
+        data_keys=_LABELLED_KEYS,
         keys=ClassificationKeys,
+        keys_from_data=("labels",),
         scores={"accuracy": "higher", "macro_f1": "higher"},
         head=Head("single_label_classification"),
         output="label",
+        input_key="text",
+    ),
+    TaskKind(
+        name="regression",
+        module="orchestrator.tasks.regression",
+        data_keys=_LABELLED_KEYS,
+        keys=RegressionKeys,
+        keys_from_data=("scale", "offset"),
+        scores={"mse": "lower", "pearson": "higher", "spearman": "higher"},
+        head=Head("regression", ("score",)),
+        output="numbers",
+        has_expected_answers=False,
         input_key="text",
     ),
     TaskKind(
@@ -173,14 +131,50 @@ _BUILT_IN = (
     TaskKind(
         name="dpo",
         module="orchestrator.tasks.dpo",
-        data_keys=frozenset({"prompt", "chosen", "rejected", "messages", "tools", "overlong", *_CHAT_KEYS}),
+        data_keys=_PAIR_KEYS,
         keys=DpoKeys,
-        scores={"accuracy": "higher", "reward_margin": "higher"},
+        scores=_RANKING_SCORES,
         sequences=2,
         renders_chats=True,
         has_dropout=False,  # with it, the policy would differ from its reference before it has learned anything
         learning_rate_divisor=20,
         needs_reference=True,
+    ),
+    TaskKind(
+        name="kto",
+        module="orchestrator.tasks.kto",
+        data_keys=_SFT_KEYS | _PAIR_KEYS | {"label", "label_map"},
+        keys=KtoKeys,
+        keys_from_data=("desirable_weight", "undesirable_weight"),
+        scores=_RANKING_SCORES,
+        has_expected_answers=False,
+        renders_chats=True,
+        has_dropout=False,
+        learning_rate_divisor=20,
+        needs_reference=True,
+    ),
+    TaskKind(
+        name="reward",
+        module="orchestrator.tasks.reward",
+        data_keys=_PAIR_KEYS,
+        keys=RewardKeys,
+        scores=_RANKING_SCORES,
+        head=Head("regression", ("reward",)),
+        output="numbers",
+        has_expected_answers=False,
+        sequences=2,
+        renders_chats=True,
+        has_dropout=False,  # the two answers' rewards would differ by chance
+        learning_rate_divisor=2,
+    ),
+    TaskKind(
+        name="distill",
+        module="orchestrator.tasks.distill",
+        data_keys=_SFT_KEYS | {"text"},
+        keys=DistillKeys,
+        keys_from_data=("documents",),
+        scores={"teacher_kl": "lower", "sft_loss": "lower"},
+        renders_chats=True,
     ),
 )
 TASK_KINDS = {kind.name: kind for kind in _BUILT_IN}

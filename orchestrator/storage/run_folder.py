@@ -56,6 +56,8 @@ class Identity(Stored):
     """A hub id with its commit, or a fingerprint of a folder."""
     model_tensors: str | None = None
     """A finer fingerprint of a folder, which the first release did not take."""
+    teacher: str | None = None
+    """The same two of a teacher."""
     train_data: str
     eval_data: dict[str, str]
     origin: Origin | None = None

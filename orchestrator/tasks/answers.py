@@ -39,6 +39,10 @@ class Answers:
         """Returns the log-probability of each trained token of all answers, as [trained tokens]."""
         return self._next_token.token_scores(network, batch)
 
+    def log_probabilities(self, network: Network, batch: Batch) -> torch.Tensor:
+        """Returns that of each whole answer, as [examples, most answers]."""
+        return self.summed(self.token_scores(network, batch), batch)
+
     def summed(self, token_values: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Sums [trained tokens] over each answer, into [examples, most answers]. A missing answer has 0."""
         answer_sums = _scattered(token_values, batch["token_indices"], batch["token_mask"]).sum(dim=1)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from orchestrator.data.examples import Example, Sizes
+from orchestrator.data.examples import Example, Examples, Sizes
 from orchestrator.models.network import Network
 from orchestrator.models.packed import PackedRow
 
@@ -19,10 +19,27 @@ Batch = dict[str, Any]
 """Tensors by name, and nothing else but a packed row."""
 
 
+Compute = Callable[[Network, Batch], torch.Tensor]
+"""Gives a row of numbers for each example of a micro-batch: [examples, width]."""
+
+View = Callable[[Examples, Sequence[int]], list[Example]]
+"""Makes up an example in the place of each of these. None may be longer than the longest of the set."""
+
+
+class WholeBatch(Protocol):
+    """A step's global batch, or a whole evaluation set."""
+
+    def column(self, name: str) -> np.ndarray:
+        """Returns the examples' rows of an array that `add_column` has made."""
+
+    def compute(self, compute: Compute, view: View | None = None) -> np.ndarray:
+        """Returns a row for each example. All workers compute them together, without gradients or dropout."""
+
+
 class ReferenceModel(Protocol):
     """The weights that training starts from, with the examples that the run will see."""
 
-    def add_column(self, name: str, compute: Callable[[Network, Batch], torch.Tensor], width: int) -> None:
+    def add_column(self, name: str, compute: Compute, width: int, view: View | None = None) -> None:
         """Gives each example its row of `compute`, which returns [examples, width], as the array `name`.
 
         The rows are computed once, on all workers together, and are kept in the cache for later starts.
@@ -35,6 +52,10 @@ class Objective(ABC):
 
         A task that uses `reference` sets `needs_reference` in its entry, so that `eval` loads those weights too.
         """
+        return
+
+    def before_batch(self, batch: WholeBatch) -> None:
+        """Runs on every rank before the losses of a batch, to find a term that is defined over all of it."""
         return
 
     def weight(self, sizes: Sizes, indices: Sequence[int]) -> int:
@@ -95,6 +116,11 @@ class Labelling(PerExample):
 
     def predict(self, network: Network, batch: Batch) -> torch.Tensor:
         return self.logits(network, batch).softmax(dim=1)
+
+
+def ranking_scores(margins: np.ndarray) -> dict[str, Any]:
+    """Takes each pair's reward margin. A tie, as before training, counts half."""
+    return {"accuracy": float(np.mean(np.sign(margins) + 1) / 2), "reward_margin": float(margins.mean())}
 
 
 def labels_of(examples: Sequence[Example]) -> torch.Tensor:

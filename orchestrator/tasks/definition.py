@@ -38,6 +38,10 @@ class TaskDefinition(ABC):
     layout: LayoutRules
     """Turns a row's columns into a record."""
 
+    def layout_for(self, job: Job) -> LayoutRules:
+        """Returns `layout`, unless the job's keys call for another."""
+        return self.layout
+
     @abstractmethod
     def encoder(self, job: Job, inputs: ModelInputs) -> Encoder:
         """Returns what turns records into examples."""
@@ -78,7 +82,7 @@ class TaskDefinition(ABC):
 
     def prediction_layouts(self, job: Job, keys: dict[str, Any], has_chat_template: bool) -> Layouts:
         """Returns how the rows of `predict` are read. They need no answer or label."""
-        rules = PROMPTS if job.task_kind.writes_text else self.layout
+        rules = PROMPTS if job.task_kind.writes_text else self.layout_for(job)
         return Layouts(rules, keys, has_chat_template, needs_labels=False)
 
     def prediction_encoder(self, job: Job, inputs: ModelInputs) -> Encoder:

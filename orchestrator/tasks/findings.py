@@ -29,7 +29,8 @@ def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
     max_length = prepared.max_length or max(tally.lengths)
     return Findings(
         **_counts(train, tally),
-        labels={label: tally.labels[label] for label in prepared.labels or sorted(tally.labels, key=int)} or None,
+        labels={label: tally.labels[label] for label in prepared.labels or sorted(tally.labels, key=_numbers_in_order)}
+        or None,
         steps=job.train.total_steps(train.examples),
         max_length=max_length,
         histogram=_histogram(tally.lengths, max_length),
@@ -52,6 +53,10 @@ def findings_of(job: Job, prepared: Prepared, examples: int = 0) -> Findings:
         shown_examples=[shown for part in parts for shown in islice(_shown_examples(job, prepared, part), examples)],
         notices=prepared.notices,
     )
+
+
+def _numbers_in_order(label: str) -> tuple[int, str]:
+    return len(label), label
 
 
 def _common_prefix_rate(job: Job, prepared: Prepared) -> float:

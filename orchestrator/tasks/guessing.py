@@ -1,6 +1,7 @@
 """What a data file's column names suggest. Each task makes its own guesses from this, and `init` takes the best."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from orchestrator.data.columns import first_of, folded, is_missing
@@ -20,9 +21,10 @@ _ANSWER_NAMES = ("answer", "response", "solution", "completion", "output", "targ
 class Guess(NamedTuple):
     priority: int
     """The highest wins. A well-known layout has 100 or more, a guess from the names of columns less. Within each
-    range, a task that reads more of the columns goes first."""
-    data_keys: dict[str, str]
+    range, a task that reads more of the columns goes first. One below 0 counts only if its task is asked for."""
+    data_keys: Mapping[str, str]
     """The keys of `data` that are needed to read the file."""
+    task_keys: Mapping[str, bool] = MappingProxyType({})
 
 
 class Columns:

@@ -1,8 +1,9 @@
 """Cross-entropy on the trained tokens: the objective of language modelling, with or without a loss mask."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,16 +16,30 @@ from orchestrator.models.packed import PackedRow, to_device
 from orchestrator.tasks.base import ROW, Batch, Objective, packed, padded, padded_inputs, true_positions
 
 
+class Predicting(NamedTuple):
+    """The hidden states that predict trained tokens, as far as this worker computes them."""
+
+    hidden: torch.Tensor
+    """[tokens, hidden size]"""
+    targets: torch.Tensor
+    counts: torch.Tensor
+    """In fp32. A token within a shared prefix comes once, and counts for every sequence that has it."""
+    spread: Callable[[torch.Tensor], torch.Tensor] = lambda values: values
+    """Turns a value for each of these tokens into one for each trained token of the batch."""
+
+
 class NextToken(Objective):
+    @abstractmethod
+    def predicting(self, network: Network, batch: Batch) -> Predicting: ...
+
     def token_scores(self, network: Network, batch: Batch) -> torch.Tensor:
         """Returns the log-probability of each trained token, as [trained tokens]."""
-        return self._scores(network, batch, summed=False)
+        hidden, targets, _, spread = self.predicting(network, batch)
+        return spread(network.scorer(hidden, targets))
 
     def loss_sum(self, network: Network, batch: Batch) -> torch.Tensor:
-        return -self._scores(network, batch, summed=True)
-
-    @abstractmethod
-    def _scores(self, network: Network, batch: Batch, summed: bool) -> torch.Tensor: ...
+        hidden, targets, counts, _ = self.predicting(network, batch)
+        return -network.sequence_group.summed(network.scorer(hidden, targets, counts))
 
 
 class _Padded(NextToken):
@@ -35,13 +50,9 @@ class _Padded(NextToken):
     def hidden_states(self, network: Network, batch: Batch) -> torch.Tensor:
         """Returns [rows, length, hidden]."""
 
-    def _scores(self, network: Network, batch: Batch, summed: bool) -> torch.Tensor:
+    def predicting(self, network: Network, batch: Batch) -> Predicting:
         hidden = self.hidden_states(network, batch).flatten(0, 1).index_select(0, batch["positions"])
-        return _scored(network, hidden, batch["targets"], summed)
-
-
-def _scored(network: Network, hidden: torch.Tensor, targets: torch.Tensor, summed: bool) -> torch.Tensor:
-    return network.scorer(hidden, targets, torch.ones_like(targets, dtype=torch.float32) if summed else None)
+        return Predicting(hidden, batch["targets"], torch.ones_like(batch["targets"], dtype=torch.float32))
 
 
 def next_token(config: PreTrainedConfig, packing: bool = False) -> NextToken:
@@ -82,31 +93,33 @@ class PackedDecoder(NextToken):
     def prompt_and_answer(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
         return _around_first_answer(example)
 
-    def _scores(self, network: Network, batch: Batch, summed: bool) -> torch.Tensor:
-        """A trained token within a shared prefix is scored once, and counts for every sequence that has it."""
+    def predicting(self, network: Network, batch: Batch) -> Predicting:
         row = batch[ROW]
         if network.sequence_group.size > 1:
-            return _scores_of_shared_row(network, row, summed)
+            return _predicting_in_shared_row(network, row)
         nodes = row.places_of(row.read + 1)
         _, distinct, repeated, counts = np.unique(nodes, return_index=True, return_inverse=True, return_counts=True)
         row = replace(row, read=row.read[distinct])
-        hidden = network.packed_hidden_states(row)
-        targets = to_device(row.tokens[row.read + 1], row.device)
-        if summed:
-            return network.scorer(hidden, targets, to_device(counts.astype(np.float32), row.device))
-        return network.scorer(hidden, targets).index_select(0, to_device(repeated, row.device))
+        return Predicting(
+            network.packed_hidden_states(row),
+            to_device(row.tokens[row.read + 1], row.device),
+            to_device(counts.astype(np.float32), row.device),
+            lambda values: values.index_select(0, to_device(repeated, row.device)),
+        )
 
 
-def _scores_of_shared_row(network: Network, row: PackedRow, summed: bool) -> torch.Tensor:
-    """Workers that share a row each score the targets that their own part of it predicts."""
+def _predicting_in_shared_row(network: Network, row: PackedRow) -> Predicting:
+    """Workers that share a row each take the targets that their own part of it predicts."""
     group = network.sequence_group
     hidden = network.own_hidden_states(row).squeeze(0)
     own, places = group.own_positions(torch.from_numpy(row.read), len(hidden))
+    targets = to_device(row.tokens[row.read[own.numpy()] + 1], row.device)
+
+    def spread(values: torch.Tensor) -> torch.Tensor:
+        return group.summed(values.new_zeros(len(row.read)).index_copy(0, to_device(own, row.device), values))
+
     hidden = hidden.index_select(0, to_device(places, row.device))
-    scores = _scored(network, hidden, to_device(row.tokens[row.read[own.numpy()] + 1], row.device), summed)
-    if not summed:
-        scores = scores.new_zeros(len(row.read)).index_copy(0, to_device(own, row.device), scores)
-    return group.summed(scores)
+    return Predicting(hidden, targets, torch.ones_like(targets, dtype=torch.float32), spread)
 
 
 class EncoderDecoder(_Padded):

@@ -72,8 +72,16 @@ class Prepared:
 class Encoding:
     """A job's way from sources to entries of the cache."""
 
-    def __init__(self, job: Job, emit: Listener, chunk_map: ChunkMap = in_this_process, format_1: bool = False) -> None:
-        """With `format_1`, the examples are those that a run of format 1 began with."""
+    def __init__(
+        self,
+        job: Job,
+        emit: Listener,
+        chunk_map: ChunkMap = in_this_process,
+        format_1: bool = False,
+        predicts: bool = False,
+    ) -> None:
+        """With `format_1`, the examples are those that a run of format 1 began with. With `predicts`, they are those
+        of `predict`."""
         emit(Phase(title="Loading the tokenizer"))
         from orchestrator.models.config import load_config  # takes seconds, which a bad job is spared
 
@@ -83,7 +91,8 @@ class Encoding:
         self.has_template = bool(self.tokenizer.chat_template)
         self.inputs = ModelInputs(self.tokenizer, self.config, format_1)
         self.inputs.limits.require_room_for(self.tokenizer)
-        self.encoder: Encoder = definition_of(job.task_kind).encoder(job, self.inputs)
+        definition = definition_of(job.task_kind)
+        self.encoder: Encoder = (definition.prediction_encoder if predicts else definition.encoder)(job, self.inputs)
         self.cache = Cache(cache_path(job))
         self._chunk_map = chunk_map
         self._emit = emit
@@ -229,7 +238,8 @@ def _prepared(job: Job, listener: Listener, chunk_map: ChunkMap, format_1: bool)
     if tally.counts["chats"] and not tally.counts["bare"]:  # a model that sees only chats is evaluated on chats
         eval_parts = {name: encoding.as_chats(part, "the training rows") for name, part in eval_parts.items()}
     entries = [part.entry for part in train_parts]
-    mixture = mix(entries, job.data, encoding.encoder, cache, bool(job.task.labels), format_1)
+    has_classes = bool(job.task.labels) and job.task_kind.output == "label"
+    mixture = mix(entries, job.data, encoding.encoder, cache, has_classes, format_1)
     if train[0].spec.weight:
         shares = (f"{n:,} from {source.short_name}" for source, n in zip(train, mixture.examples, strict=True))
         emit(Notice(message=f"An epoch has {mixture.train.examples:,} examples: {', '.join(shares)}."))
@@ -275,7 +285,9 @@ def _form_of(train_parts: list[EncodedSource]) -> PromptForm:
 
 def opened_source(job: Job, spec: SourceSpec, role: str, has_chat_template: bool) -> Source:
     keys = spec.layout_keys() or job.data.layout_keys()
-    layouts = Layouts(definition_of(job.task_kind).layout, keys, has_chat_template, as_chats=job.data.asks_for_chats)
+    layouts = Layouts(
+        definition_of(job.task_kind).layout_for(job), keys, has_chat_template, as_chats=job.data.asks_for_chats
+    )
     return open_source(spec, layouts, job.data.seed or 0, role)
 
 

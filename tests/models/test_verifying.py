@@ -13,7 +13,7 @@ from orchestrator.models.heads import make_classifier
 from orchestrator.models.network import Network
 from orchestrator.models.self_check import prepare_for_packing, why_not_packable
 from orchestrator.models.verifying import verify
-from orchestrator.spec.task_kinds import Head
+from orchestrator.spec.task_keys import Head
 from tests.support.published import published_config
 from tests.support.tiny import CONFIGS, auto_class
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from orchestrator import Job, JobError
 from orchestrator.spec import yaml_text
 from orchestrator.spec.overrides import from_arguments
-from orchestrator.spec.task_kinds import MOST_LABELS
+from orchestrator.spec.task_keys import MOST_LABELS
 from orchestrator.storage.run_folder import RunFolder
 
 MINIMAL = "task: sft\nmodel: {path: some/model}\ndata: {train: rows.jsonl}\n"

@@ -170,7 +170,7 @@ class Case:
     def dpo(self):
         job = self._job_for("dpo").replace({"train.steps": 2})
         model = self._load(self._untrained_adapter, is_trainable=True)
-        mean_loss = mean_loss_of("dpo", load_published(self.base, self.name))
+        mean_loss = mean_loss_of(job, _ROWS, load_published(self.base, self.name))
         expected = reference_curve(job, _ROWS, mean_loss, model=model)
         assert _curve(orchestrator.run(job, ray=False, quiet=True)) == pytest.approx(expected, rel=1e-3)
 

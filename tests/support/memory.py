@@ -150,7 +150,7 @@ def _job(case: Case, model: Path, folder: Path) -> Job:
     folder.mkdir()
     data = {"train": write_rows(folder / "train.jsonl", rows), "eval": write_rows(folder / "eval.jsonl", rows[:1])}
     job = Job(
-        task=case.task,
+        task={"type": case.task, "teacher": str(model) if case.task == "distill" else None},
         imports=[FOCAL_LOSS] if case.task == "focal" else [],
         model={"path": str(model)},
         data={name: str(path) for name, path in data.items()},
@@ -171,5 +171,7 @@ def _row(task: str, length: int, label: int) -> dict[str, Any]:
         "classification": {"text": prompt * 2, "label": label},
         "multiple_choice": {"prompt": prompt, "choices": [answer, worse, "d"], "label": label},
         "dpo": {"prompt": prompt, "chosen": answer, "rejected": worse},
+        "reward": {"prompt": prompt, "chosen": answer, "rejected": worse},
+        "kto": {"prompt": prompt, "completion": answer, "label": label},
     }
     return of_other_tasks.get(task, {"prompt": prompt, "completion": answer})

@@ -70,10 +70,10 @@ def reference_curve(job, rows, mean_loss=mean_loss, model=None, optimizer_for=No
 
 def _starting_model(job):
     drawn = ModelLoader(job.with_defaults(), ignore).load(torch.device("cpu")).trainable()
-    if not job.task.labels:
+    if not job.task_kind.head:
         return _adapted(load_plain(job.model.path), job, drawn)
     model, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
-        job.model.path, num_labels=len(job.task.labels), output_loading_info=True
+        job.model.path, num_labels=len(job.task_kind.head_outputs), output_loading_info=True
     )
     head = {name: model.get_parameter(name) for name in loading["missing_keys"]}
     model.load_state_dict({name: drawn[name] for name in head}, strict=False)

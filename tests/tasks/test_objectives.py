@@ -24,6 +24,17 @@ CASES = {
     "multiple_choice-adafactor": ("multiple_choice", "t5", {"train.optimizer": "adafactor"}),
     "dpo-decoder": ("dpo", "llama", {"adapter": LORA}),
     "dpo-encoder-decoder": ("dpo", "t5", {}),
+    "simpo": ("dpo", "llama", {"task.loss": "simpo", "task.sft_weight": 0.5}),
+    "kto-decoder": ("kto", "llama", {"adapter": LORA}),
+    "kto-encoder-decoder": ("kto", "t5", {}),
+    "reward-decoder": ("reward", "llama", {"adapter": LORA}),
+    "reward-encoder-decoder": ("reward", "t5", {"adapter": "ia3"}),
+    "regression-decoder": ("regression", "llama", {}),
+    "regression-encoder": ("regression", "bert", {"adapter": LORA}),
+    "multi_label": ("multi_label", "llama", {"adapter": LORA}),
+    "distill-decoder": ("distill", "llama", {"task.temperature": 2, "task.sft_weight": 0.25}),
+    "distill-adapter": ("distill", "llama", {"adapter": LORA, "task.divergence": "reverse_kl"}),
+    "distill-encoder-decoder": ("distill", "t5", {}),
     "focal": ("focal", "llama", {}),
 }
 
@@ -41,7 +52,7 @@ def sharded(task_job):
 @pytest.mark.parametrize("name", CASES)
 def test_two_sharded_workers_learn_what_a_plain_loop_does(name, sharded, task_rows):
     job = sharded[name].assignment.job
-    loss = mean_loss_of(job.task.type, base=load_plain(job.model.path) if job.task.type == "dpo" else None)
+    loss = mean_loss_of(job, task_rows["train"])
     assert sharded[name].curve == pytest.approx(reference_curve(job, task_rows["train"], loss), rel=1e-4)
 
 
@@ -55,6 +66,15 @@ def test_one_plain_worker_resumes_on_the_same_curve_and_scores(name, sharded, tm
         {key: value for key, value in each.of(Evaluated)[-1] if isinstance(value, float)} for each in (resumed, first)
     )
     assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
+
+
+def test_workers_that_share_each_sequence_learn_the_same(task_job, task_rows):
+    long_context = {"packing": True, "sequence_parallel": 2, "mlp_chunk_tokens": 16, "recompute": 1.0}
+    tasks = {"kto": 0, "reward": 2, "distill": 3}
+    outcomes = train_all({task: assign(task_job(task), workers=2, zero=tasks[task], **long_context) for task in tasks})
+    for outcome in outcomes.values():
+        job, rows = outcome.assignment.job, task_rows["train"]
+        assert outcome.curve == pytest.approx(reference_curve(job, rows, mean_loss_of(job, rows)), rel=1e-4)
 
 
 @pytest.mark.parametrize("weight", WEIGHTS)

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from orchestrator.cluster import software
 from orchestrator.cluster.packages import is_met, requirements
 from orchestrator.cluster.ray.calls import ANSWER_SECONDS, address_of, answers, start_on, unpack_working_directory
-from orchestrator.spec.errors import JobError
+from orchestrator.spec.errors import JobError, about_the_teacher
 from orchestrator.spec.job import Job
 from orchestrator.spec.model import ModelSpec
 from orchestrator.storage.location import Location
@@ -40,7 +40,7 @@ class Inspection:
             return own
         others = self._with_same_software(unpack_working_directory(others))
         with _markers(self.folders) as markers:
-            needs = self.job.model, self.job.resources.env, markers
+            needs = self.job.model, self.job.teacher, self.job.resources.env, markers
             calls = {node: start_on(node, _check_on_node, *needs, address_of(node)) for node in others}
             return own | set(answers(calls, ANSWER_SECONDS))
 
@@ -88,13 +88,18 @@ def _markers(folders: dict[str, str]) -> Iterator[dict[str, Location]]:
                 marker.remove()
 
 
-def _check_on_node(model: ModelSpec, variables: Sequence[str], markers: dict[str, Location], node: str) -> None:
+def _check_on_node(
+    model: ModelSpec, teacher: ModelSpec | None, variables: Sequence[str], markers: dict[str, Location], node: str
+) -> None:
     for name in variables:
         if name not in os.environ:
             raise JobError(f"the node {node} lacks {name} of resources.env. Add it to your ray.init's runtime_env.")
     for key, marker in markers.items():
         _check_shared(key, marker, node)
     _check_model(model, node)
+    if teacher:
+        with about_the_teacher():
+            _check_model(teacher, node)
 
 
 def _check_shared(key: str, marker: Location, node: str) -> None:

@@ -110,6 +110,9 @@ class Bundle:
             if model.init == "pretrained":
                 patterns += _WEIGHTS
             self._take_if_small("model", "path", _saved_files(Path(model.path), patterns))
+        if (teacher := self._job.teacher) and Path(teacher.path).is_absolute():
+            files = _saved_files(Path(teacher.path), (*_TOKENIZER, *code, *_COMPANIONS, *_WEIGHTS))
+            self._take_if_small("task", "teacher", files)
 
     def _take_if_small(self, section: str, key: str, files: list[Path]) -> None:
         path = self._sections[section][key]

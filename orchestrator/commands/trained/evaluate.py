@@ -50,6 +50,7 @@ def evaluate(trained: Trained, data: Any, overrides: Mapping[str, Any], emit: Li
     job = job_for(trained, data, overrides, also=("output.eval_generate",))
     if job.data.eval is None:
         raise JobError(f"{trained.folder.location} was trained without data.eval. Give the data to evaluate on.")
+    trained = trained.with_teacher()
     from orchestrator.engine.evaluation import Evaluator
     from orchestrator.engine.references import Reference, ScoredSet
     from orchestrator.tasks.companions import stop_tokens

@@ -34,6 +34,8 @@ def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes
     settings = job.model_dump(mode="json", include={"task", "model", "adapter", "train"}, exclude_none=True)
     settings["model"] = {key: value for key, value in settings["model"].items() if key != "tokenizer"} | {"path": base}
     settings.get("adapter", {}).pop("path", None)
+    if job.teacher:
+        settings["task"]["teacher"] = _public_name(job.teacher.path)
     keys = job.data.train_sources[0].layout_keys() or job.data.layout_keys()
     templates = {key: keys[key] for key in _TEMPLATE_KEYS if key in keys}
     parts = [
@@ -44,7 +46,12 @@ def model_card(trained: Trained, model: "PreTrainedModel", is_whole: bool, notes
         "## Use",
         _fenced(_loading_code(job, base, model, is_whole), "python"),
     ]
-    if templates or trained.prompt_form != "plain":
+    head = job.task_kind.head
+    if head and head.offset:
+        parts.append(f"The score is the model's output plus {head.offset:.10g}, which is `config.label_offset`.")
+    if head and trained.prompt_form == "chat":
+        parts.append("Give it a whole chat with its answer, through the tokenizer's chat template.")
+    elif templates or trained.prompt_form != "plain":
         parts.append(_PROMPTING[trained.prompt_form])
     if templates:
         parts.append(_fenced(dump(templates), "yaml"))

@@ -50,8 +50,7 @@ def predict(
     with source.naming_rows():
         rows = list(source.rows(Tally()))
         records: list[Any] = source.layouts.records(rows, Tally())
-    encoding = Encoding(job, emit)
-    encoding.encoder = definition.prediction_encoder(job, encoding.inputs)
+    encoding = Encoding(job, emit, predicts=True)
     entry = encoding.part(source).entry
     if entry.examples < len(rows):
         place = source.describe(entry.tally.places["no_room"][0])
@@ -81,8 +80,8 @@ def _outputs(trained: Trained, examples: Examples, emit: Listener) -> list[list[
 def _written(
     trained: Trained, examples: Examples, encoding: Encoding, max_new_tokens: int | None, emit: Listener
 ) -> list[Cells]:
-    from orchestrator.engine.evaluation import evaluating
     from orchestrator.engine.generation import USUAL_NEW_TOKENS, generate
+    from orchestrator.engine.step import evaluating
     from orchestrator.tasks.companions import answer_text, stop_tokens
 
     prompts = {index: examples[index]["input_ids"] for index in range(len(examples))}

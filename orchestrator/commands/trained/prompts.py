@@ -42,7 +42,7 @@ def _is_message(item: Any) -> bool:
 
 
 def job_with_prompts(prompts: Sequence[Prompt], job: Job, trained: Trained) -> Job:
-    if trained.prompt_form != "chat" or not job.task_kind.writes_text:
+    if trained.prompt_form != "chat" or job.task_kind.output == "label":
         return job.replace({"data.eval": _rows_of(list(map(_only_text, prompts)), job, trained)})
     prompts = list(map(_chat_if_json, prompts))
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from orchestrator.cluster.failures import Cause, Failure
 from orchestrator.data.examples import PromptForm
 from orchestrator.runtime.checkpoint_choice import named_checkpoint
-from orchestrator.runtime.fingerprints import is_same_model, is_same_start
+from orchestrator.runtime.fingerprints import is_same_model, is_same_start, teacher_files
 from orchestrator.runtime.inputs import Inputs
 from orchestrator.spec.errors import DoesNotFitError, JobError
 from orchestrator.spec.events import Listener, Notice, Phase
@@ -41,6 +41,7 @@ class Trained:
     step: int
     identity: Identity
     scratch: Path
+    loads_teacher: bool = False
 
     @property
     def prompt_form(self) -> PromptForm:
@@ -50,10 +51,23 @@ class Trained:
         from orchestrator.engine.checkpointing import stored_weights
         from orchestrator.models.loading import ModelLoader
 
-        loader = ModelLoader(self.job, emit)
+        loader = ModelLoader(self.job, emit, self.loads_teacher)
         if self.checkpoint:
             loader.trained = stored_weights(self.checkpoint, loader.model)
         return loader
+
+    def with_teacher(self) -> "Trained":
+        """Only the loss needs a teacher, so answers and exports can be had when that is gone."""
+        teacher, place = self.original.teacher, self.folder.location
+        if teacher is None:
+            return self
+        is_gone = Path(teacher.path).is_absolute() and not Path(teacher.path, "config.json").is_file()
+        if is_gone or teacher_files(self.original) != self.identity.teacher:
+            raise JobError(
+                f"{place} is evaluated against its teacher, and {teacher.path} is gone or has changed. Put the "
+                f"original back, or give its new place in {self.folder.job_file}."
+            )
+        return replace(self, loads_teacher=True)
 
     def untrained(self) -> "Trained":
         _require_starting_weights(self.folder, self.original, self.identity, with_adapter=True)

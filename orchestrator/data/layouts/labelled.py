@@ -8,7 +8,7 @@ from orchestrator.data.columns import as_text, folded, is_missing, listed, parse
 from orchestrator.data.layouts.records import Labelled, Layout, LayoutRequest, Names, Question
 from orchestrator.data.rows import Cells, RowError, shown
 from orchestrator.data.templates import Template
-from orchestrator.spec.task_kinds import label_text
+from orchestrator.spec.task_keys import label_text
 
 MOST_CHOICES = 100
 _LONGEST_LABEL = 200
@@ -20,13 +20,10 @@ def labelled_text(request: LayoutRequest, names: Names) -> Layout:
     columns = request.template("text").columns(names)
     if not request.needs_labels:
         return Layout("text", lambda cells: Labelled(text(cells), None), columns)
-    column = require_column(request.keys.get("label", "label"), names, "label")
+    column = request.label_column(names)
 
     def read(cells: Cells) -> Labelled:
-        label = _label(cells[column], column)
-        if len(label) > _LONGEST_LABEL:
-            raise RowError(f"the label {shown(label)} is a long text. Name the column of labels in data.label.")
-        return Labelled(text(cells), str(renamed.get(label, label)))
+        return Labelled(text(cells), class_name(cells[column], column, renamed))
 
     return Layout("text and label", read, (*columns, column))
 
@@ -34,7 +31,7 @@ def labelled_text(request: LayoutRequest, names: Names) -> Layout:
 def multiple_choice(request: LayoutRequest, names: Names) -> Layout:
     prompt, prompt_columns = request.template("prompt").bind(names), request.template("prompt").columns(names)
     choices, choice_columns = _choices(request.keys.get("choices", "choices"), names)
-    column = require_column(request.keys.get("label", "label"), names, "label") if request.needs_labels else None
+    column = request.label_column(names) if request.needs_labels else None
     are_fixed, renamed = isinstance(request.keys.get("choices"), list), request.keys.get("label_map", {})
 
     def read(cells: Cells) -> Question:
@@ -43,7 +40,7 @@ def multiple_choice(request: LayoutRequest, names: Names) -> Layout:
             raise RowError(f"the choices are {shown(offered)}. Give 2 to {MOST_CHOICES}, none of them empty.")
         if column is None:
             return Question(prompt(cells), offered, None)
-        label = _label(cells[column], column)
+        label = one_label(cells[column], column)
         # Among choices that differ from row to row, a number that happens to be one of them is still an index.
         is_index = type(renamed[label]) is int if label in renamed else type(cells[column]) is int and not are_fixed
         is_text = label in renamed and not is_index
@@ -53,14 +50,27 @@ def multiple_choice(request: LayoutRequest, names: Names) -> Layout:
     return Layout("prompt, choices and label", read, columns, prompt_columns)
 
 
-def _label(value: Any, column: str) -> str:
+def class_name(value: Any, column: str, renamed: dict[str, Any]) -> str:
+    label = one_label(value, column)
+    if len(label) > _LONGEST_LABEL:
+        raise RowError(f"the label {shown(label)} is a long text. Name the column of labels in data.label.")
+    return str(renamed.get(label, label))
+
+
+def one_label(value: Any, column: str) -> str:
     """1, 1.0 and '1.0' are one label, as a table with a gap turns its whole numbers into floats."""
     if is_missing(value) or (isinstance(value, str) and not value.strip()):
         raise RowError(f"the label in the column {shown(column)} is missing. Fill it in, or drop the row.")
     if isinstance(value, list | dict):
-        raise RowError(f"the label is {shown(value)}, but a row has exactly one label. Keep one.")
+        raise RowError(
+            f"the label is {shown(value)}, but a row has exactly one label. Keep one, or for classification set "
+            "task.multi_label: true."
+        )
     if isinstance(value, float) and not value.is_integer():
-        raise RowError(f"the label {value} is no whole number. Labels name classes: round them, or make them text.")
+        raise RowError(
+            f"the label {value} is no whole number. Labels name classes: round them, or make them text. For scores, "
+            "use task: regression."
+        )
     label = as_text(label_text(value), column)
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label
 

@@ -1,4 +1,4 @@
-"""The layouts of `dpo`: a prompt with a better and a worse answer, as texts or as chats."""
+"""The layouts of preference pairs: a prompt with a better and a worse answer, as texts or as chats."""
 
 import os
 from collections.abc import Callable

@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from orchestrator.data.chats import Chat
+from orchestrator.data.columns import first_of, require_column
 from orchestrator.data.excerpts import Excerpt
-from orchestrator.data.rows import Cells
+from orchestrator.data.rows import Cells, RowError
 from orchestrator.data.templates import Template
 
 
@@ -31,7 +32,34 @@ class Preference(NamedTuple):
     rejected: Pair | Chat
 
 
-Record = str | Excerpt | Pair | Chat | Labelled | Question | Preference | Cells
+class MultiLabelled(NamedTuple):
+    text: str
+    labels: list[str]
+    marks: int | None = None
+    """The length of the list, where the labels were given as a 0 or 1 for each and are named by their positions."""
+
+
+class Scored(NamedTuple):
+    text: str
+    score: float
+
+
+class Judged(NamedTuple):
+    """The answers of one row, each of which is good or bad by itself."""
+
+    answers: tuple[Pair | Chat, ...]
+    are_good: tuple[bool, ...]
+
+
+class Ranked(NamedTuple):
+    """Whole texts for a reward model, the better one first. A row that is only to be scored may have one."""
+
+    texts: tuple[str | Pair | Chat, ...]
+    margin: float = 0.0
+
+
+_WithLabels = Labelled | MultiLabelled | Scored | Question | Judged
+Record = str | Excerpt | Pair | Chat | Preference | Ranked | _WithLabels | Cells
 Names = Collection[str]
 
 
@@ -55,6 +83,16 @@ class LayoutRequest(NamedTuple):
     def template(self, key: str) -> Template:
         """Returns the job's template for a key, or else one that reads the column of that name."""
         return Template(self.keys.get(key, f"{{{key}}}"), key)
+
+    def label_column(self, names: Names, *usual: str) -> str:
+        """Returns the column of `data.label`, or else `label` or the first of the other usual names."""
+        given = self.keys.get("label")
+        if isinstance(given, list):
+            raise RowError("data.label is a list, which only classification with multi_label: true reads. Name one.")
+        return require_column(given or first_of(names, "label", *usual) or "label", names, "label")
+
+    def without(self, *keys: str) -> "LayoutRequest":
+        return self._replace(keys={key: value for key, value in self.keys.items() if key not in keys})
 
 
 class LayoutRules(NamedTuple):

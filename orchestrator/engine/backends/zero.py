@@ -34,7 +34,7 @@ class ZeroBackend:
         zero_internals.join_process_group(ranks.device, timeout)
         if self._swap_path:
             build_nvme_ops()
-        buffers = Buffers.for_model(loader.model)
+        buffers = Buffers.for_model(loader.skeletons())
         config = deepspeed_config(job.train, plan, buffers, self._swap_path, gpu=ranks.device.type == "cuda")
         shard = None
         if plan.zero == 3:

@@ -59,14 +59,19 @@ def _scores(
     return scores if counts is None else (scores * counts).sum()
 
 
-def compare_scores(forward: Callable[..., Tensor], probe: Probe) -> Comparison:
+def probe_scorer(probe: Probe) -> TokenScorer:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     vocabulary = 31 * probe.width + 1
     config = LlamaConfig(hidden_size=probe.width, num_attention_heads=1, num_hidden_layers=0, vocab_size=vocabulary)
     scorer = probe.filled(lambda: TokenScorer(LlamaForCausalLM(config)))
-    scorer.requires_grad_(False)
-    targets = torch.arange(probe.tokens, device=probe.device) * 7 % vocabulary
+    assert isinstance(scorer, TokenScorer)
+    return scorer.requires_grad_(False)
+
+
+def compare_scores(forward: Callable[..., Tensor], probe: Probe) -> Comparison:
+    scorer = probe_scorer(probe)
+    targets = torch.arange(probe.tokens, device=probe.device) * 7 % scorer.vocabulary
     hidden = probe.randoms((probe.tokens, probe.width))
     return Comparison(partial(forward, scorer, targets=targets), partial(scorer, targets=targets), hidden)
 

@@ -8,7 +8,7 @@ import torch
 from orchestrator.models.families.table import FAMILIES
 from orchestrator.models.kernel_api.features import CPU, FLASH, GROUPED_MM, LIGER, TRITON, Capabilities, Feature
 from orchestrator.models.kernel_api.kernel import Kernel, Setting, uncompiled
-from orchestrator.models.kernels import elementwise, experts, flash, head, liger, lora, tree
+from orchestrator.models.kernels import divergence, elementwise, experts, flash, head, liger, lora, tree
 from orchestrator.models.network import Network
 
 
@@ -123,6 +123,9 @@ KERNELS = (
         needs=(TRITON,),
     ),
     Kernel("fused loss", head.is_plain_scorer, head.fused_scores, partial(head.compare_scores, head.fused_scores)),
+    Kernel(
+        "fused divergence", divergence.is_plain_divergence, divergence.fused_divergence, divergence.compare_divergence
+    ),
 )
 
 

@@ -26,6 +26,9 @@ def rough_timeline(network: Network, tokens: int, recompute: float, backward: bo
     if not network.classifies:  # three fp32 tensors of [chunk, vocabulary]
         logits = 3 * 4 * min(tokens, network.scorer.chunk_tokens) * network.scorer.vocabulary
     scoring = Interval("use", (Weight.of(head),), logits, flops=2 * tokens * head.numel())
+    if network.teacher:
+        forward[:0] = rough_timeline(network.teacher, tokens, 0, backward=False)[:-1]
+        scoring = Interval("use", scoring.weights, 2 * logits, flops=scoring.flops)
     if not backward:
         return [*forward, scoring, Interval("end")]
     return [*forward, scoring, Interval("backward"), *reverse, Interval("end")]

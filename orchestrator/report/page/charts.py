@@ -56,7 +56,7 @@ def confusion_matrix(run: RunView) -> Figure | None:
     """Draws a classifier's confusion matrix. If it has very many classes, only the weakest are shown."""
     evaluation = run.summary["eval"] or {}
     classes = evaluation.get("classes")
-    if not classes:
+    if not classes or "confusion" not in evaluation:
         return None
     kept = set(sorted(classes, key=lambda name: classes[name]["f1"])[:_MOST_CLASSES])
     names = [name for name in classes if name in kept]

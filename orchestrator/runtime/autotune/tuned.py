@@ -21,6 +21,8 @@ _WORK = {
     "train": {"batch_size": True, "precision": True, "optimizer": {"type"}},
     "output": {"eval_generate"},
 }
+# Stored tunings are named by these keys of the task even where they are not set.
+_ALWAYS_NAMED = {"labels", "lm_weight", "unlikelihood_weight", "choice_weight", "beta", "options"}
 
 
 def tunings_folder(job: Job) -> Location:
@@ -30,7 +32,9 @@ def tunings_folder(job: Job) -> Location:
 def tuning_file(resolved: ResolvedJob, hardware: Hardware, workers: int) -> TuningFile:
     job = resolved.job
     identity = identify(job, resolved.encoded, origin=None).model_dump(include={"model", "train_data", "eval_data"})
-    work = key_of(job.model_dump(include=_WORK), identity)  # type: ignore[arg-type]
+    settings = job.model_dump(include=_WORK)  # type: ignore[arg-type]
+    settings["task"] = {key: it for key, it in settings["task"].items() if it is not None or key in _ALWAYS_NAMED}
+    work = key_of(settings, identity)
     nodes = sorted(_rounded(node) for node in hardware.nodes)
     limits = job.resources.model_dump(include={"device_memory", "host_memory", "nvme_path"})
     # Stored tunings are named without these keys, unless they are fixed.

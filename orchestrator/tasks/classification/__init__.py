@@ -1,11 +1,13 @@
-"""The `classification` task: a head learns to give each text one of a few labels."""
+"""The `classification` task: a head learns to give each text one of a few labels, or any number of them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.data.cache import Cache, Entry, cache_path
+from orchestrator.data.columns import first_of
 from orchestrator.data.encoding import Encoder
 from orchestrator.data.layouts.labelled import labelled_text
+from orchestrator.data.layouts.multi_labelled import LIST_NAMES, multi_labelled_text
 from orchestrator.data.layouts.records import LayoutRules
 from orchestrator.data.rows import Cells
 from orchestrator.data.sources import Source
@@ -13,37 +15,43 @@ from orchestrator.data.tally import Tally
 from orchestrator.spec.events import Listener
 from orchestrator.spec.findings import Segment
 from orchestrator.spec.job import Job
-from orchestrator.tasks.classification.columns import input_columns
-from orchestrator.tasks.classification.encoder import ClassificationEncoder
+from orchestrator.spec.task_keys import ClassificationKeys
+from orchestrator.tasks.classification.encoder import LABEL_IDS, ClassificationEncoder, MultiLabelEncoder
 from orchestrator.tasks.classification.labels import find_labels, likely_mistakes, unlearned_labels
 from orchestrator.tasks.definition import TaskDefinition
 from orchestrator.tasks.encoders import ModelInputs
-from orchestrator.tasks.encoders.tokens import Tokens
 from orchestrator.tasks.guessing import Columns, Guess
+from orchestrator.tasks.input_columns import text_template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
     from orchestrator.tasks.base import Objective
 
+_MULTI_LABEL = LayoutRules("multi-label", multi_labelled_text)
+
 
 class Classification(TaskDefinition):
     layout = LayoutRules("classification", labelled_text)
 
+    def layout_for(self, job: Job) -> LayoutRules:
+        return _MULTI_LABEL if _is_multi_label(job) else self.layout
+
     def encoder(self, job: Job, inputs: ModelInputs) -> Encoder:
-        needs_end = inputs.config.is_encoder_decoder
-        tokens = Tokens(inputs.tokenizer, needs_end)
-        return ClassificationEncoder(tokens, inputs.limits, job.data, _settled_labels(job), needs_end)
+        encoder_class = MultiLabelEncoder if _is_multi_label(job) else ClassificationEncoder
+        return encoder_class(inputs, job.data, _settled_labels(job))
 
     def objective(self, job: Job, config: "PreTrainedConfig", packing: bool) -> "Objective":
-        from orchestrator.tasks.classification.objective import ClassificationObjective
+        from orchestrator.tasks.classification.objective import ClassificationObjective, MultiLabelObjective
 
+        if _is_multi_label(job):
+            return MultiLabelObjective(config, packing)
         return ClassificationObjective(config, packing)
 
     def settle(self, job: Job, sources: Callable[[], Sequence[Source]], emit: Listener) -> Job:
         if job.task.labels:
             return job
-        return job.with_labels(find_labels(job, sources(), Cache(cache_path(job)), emit))
+        return job.with_task_keys(labels=find_labels(job, sources(), Cache(cache_path(job)), emit))
 
     def review(
         self, job: Job, sources: Sequence[Source], tallies: Sequence[Tally], train: Entry, cache: Cache
@@ -52,21 +60,33 @@ class Classification(TaskDefinition):
         yield from likely_mistakes(sources, tallies)
 
     def segments(self, job: Job, tokenizer: "PreTrainedTokenizerBase", example: dict[str, Any]) -> list[Segment]:
+        numbers = example[LABEL_IDS] if _is_multi_label(job) else [example["label"]]
+        labels = [_settled_labels(job)[number] for number in numbers]
         return [
             Segment(text=f"{tokenizer.decode(example['input_ids'])} ", trained=False),
-            Segment(text=_settled_labels(job)[example["label"]], trained=True),
+            Segment(text=", ".join(labels), trained=True),
         ]
 
     def guesses(self, columns: Columns) -> Iterator[Guess]:
-        if columns.label is None:
-            return
-        if texts := input_columns(columns.names, columns.label, columns.rows):
-            yield Guess(20, {"text": "\n".join(f"{{{name}}}" for name in texts), "label": columns.label})
+        label = columns.label or first_of(columns.names, *LIST_NAMES)
+        if label and (text := text_template(columns, label)):
+            has_lists = label != columns.label or any(_is_list(row.get(label)) for row in columns.rows)
+            yield Guess(20, {"text": text, "label": label}, {"multi_label": True} if has_lists else {})
 
     def prediction(self, job: Job, record: Any, outputs: list[float]) -> Cells:
         probabilities = dict(zip(_settled_labels(job), outputs, strict=True))
         by_label = {f"probability_{label}": probability for label, probability in probabilities.items()}
+        if _is_multi_label(job):
+            return {"prediction": [label for label, it in probabilities.items() if it > 0.5], **by_label}
         return {"prediction": max(probabilities, key=probabilities.__getitem__), **by_label}
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list | dict) or (isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"))
+
+
+def _is_multi_label(job: Job) -> bool:
+    return job.task.read(ClassificationKeys).multi_label
 
 
 def _settled_labels(job: Job) -> list[str]:

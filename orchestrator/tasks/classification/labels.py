@@ -13,7 +13,8 @@ from orchestrator.data.tally import Tally
 from orchestrator.spec.errors import DataError
 from orchestrator.spec.events import Listener
 from orchestrator.spec.job import Job
-from orchestrator.tasks.classification.encoder import LabelCensus, spelling_of
+from orchestrator.spec.task_keys import ClassificationKeys
+from orchestrator.tasks.classification.encoder import LABEL_IDS, LabelCensus, spelling_of
 
 _NO_VALUE = {"n/a", "#n/a", "nan", "null", "?", "#ref!", "#value!"}
 _RARE = 20  # a label with so many times fewer rows than one that is spelled nearly alike may be a slip for it
@@ -24,10 +25,12 @@ _MOST_SUSPECTS_NAMED = 20
 def find_labels(job: Job, sources: Sequence[Source], cache: Cache, emit: Listener) -> list[str]:
     """Reads all training rows, and returns their labels in the order of the head's outputs."""
     places: dict[str, str] = {}
+    found = Tally()
     for source in sources:
         tally = encode_source(source, LabelCensus(), cache, in_this_process, emit).tally
-        if not tally.labels:
+        if not tally.counts["rows"]:
             raise no_rows(source)
+        found.add(tally)
         places = {label: source.describe(place) for label, place in tally.label_places.items()} | places
     first_spelt: dict[str, str] = {}
     for label, place in places.items():
@@ -37,15 +40,22 @@ def find_labels(job: Job, sources: Sequence[Source], cache: Cache, emit: Listene
                 f"the labels {shown(other)} ({places[other]}) and {shown(label)} ({place}) differ only in case or "
                 f"spaces. Spell them alike, or join them with data.label_map: {{{shown(label)}: {shown(other)}}}."
             )
-    if len(places) == 1:
+    if job.task.read(ClassificationKeys).multi_label:
+        _require_rows_that_differ(found)
+    elif len(places) == 1:
         raise _single_class(*places.popitem())
     return _in_order(set(places), job)
 
 
 def unlearned_labels(labels: list[str], sources: Sequence[Source], train: Entry, cache: Cache) -> Iterator[str]:
     """Words a warning for the labels that no example has once rows have been dropped and held out."""
-    trained = {number for batch in cache.batches(train) for number in batch["label"].unique().to_pylist()}
-    if len(trained) == 1:
+    trained: set[int] = set()
+    has_one_label = True
+    for batch in cache.batches(train):
+        has_one_label = LABEL_IDS not in batch.schema.names
+        numbers = batch["label"] if has_one_label else batch[LABEL_IDS].flatten()
+        trained.update(numbers.unique().to_pylist())
+    if has_one_label and len(trained) == 1:
         raise _single_class(labels[trained.pop()], ", ".join(source.name for source in sources))
     if unseen := [label for number, label in enumerate(labels) if number not in trained]:
         yield f"No training row has the labels {listed(unseen)}, so they are not learned."
@@ -79,6 +89,15 @@ def likely_mistakes(sources: Sequence[Source], tallies: Sequence[Tally]) -> Iter
         yield (
             f"These labels are likely mistakes, and each becomes a class of its own: {named}. Correct or remove such "
             "rows, or rename their labels with data.label_map."
+        )
+
+
+def _require_rows_that_differ(found: Tally) -> None:
+    if len(found.labels) < 2 or min(found.labels.values()) == found.counts["rows"]:
+        labels = f"only the labels {listed(found.labels)}" if found.labels else "no labels"
+        raise DataError(
+            f"the training rows have {labels}, and multi_label needs two or more, in which rows differ. Check "
+            "data.label. If [0, 1] means that a row has the second label and not the first, write [false, true]."
         )
 
 

@@ -11,13 +11,14 @@ from transformers import PreTrainedConfig
 
 from orchestrator.data.examples import Example
 from orchestrator.models.network import Network
-from orchestrator.tasks.base import Batch, Labelling, labels_of
+from orchestrator.tasks.base import Batch, Labelling, PerExample, labels_of
+from orchestrator.tasks.classification.encoder import LABEL_IDS
 from orchestrator.tasks.sequence_head import SequenceHead
 
 
 class ClassificationObjective(Labelling):
     def __init__(self, config: PreTrainedConfig, packing: bool = False) -> None:
-        self._labels: list[str] = [config.id2label[number] for number in range(config.num_labels)]
+        self._labels = _labels_in(config)
         self._head = SequenceHead(config, packing)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
@@ -36,24 +37,65 @@ class ClassificationObjective(Labelling):
 
     def scores(self, outcomes: np.ndarray) -> dict[str, Any]:
         right, predicted = outcomes.astype(int).T
-        classes = self._class_scores(right, predicted)
-        macro_f1 = float(np.mean([scores["f1"] for scores in classes.values()]))
+        counts = (np.bincount(it, minlength=len(self._labels)) for it in (right, predicted, right[right == predicted]))
+        classes = _class_scores(self._labels, *counts)
         confusion: dict[str, dict[str, int]] = {}
         for (label, prediction), count in sorted(Counter(zip(right, predicted, strict=True)).items()):
             confusion.setdefault(self._labels[label], {})[self._labels[prediction]] = count
-        return super().scores(outcomes) | {"macro_f1": macro_f1, "classes": classes, "confusion": confusion}
+        return super().scores(outcomes) | {"macro_f1": _macro_f1(classes), "classes": classes, "confusion": confusion}
 
-    def _class_scores(self, right: np.ndarray, predicted: np.ndarray) -> dict[str, dict[str, float]]:
-        """Scores each label that is right or predicted for some row."""
-        support = np.bincount(right, minlength=len(self._labels))
-        predictions = np.bincount(predicted, minlength=len(self._labels))
-        true_positives = np.bincount(right[right == predicted], minlength=len(self._labels))
-        classes = {}
-        for label in np.flatnonzero(support + predictions):
-            classes[self._labels[label]] = {
-                "precision": float(true_positives[label] / max(predictions[label], 1)),
-                "recall": float(true_positives[label] / max(support[label], 1)),
-                "f1": float(2 * true_positives[label] / (support[label] + predictions[label])),
-                "rows": int(support[label]),
-            }
-        return classes
+
+class MultiLabelObjective(PerExample):
+    """Each label is a question of its own. An outcome has, for each, 2 if the row has it, plus 1 if it is predicted."""
+
+    def __init__(self, config: PreTrainedConfig, packing: bool = False) -> None:
+        self._labels = _labels_in(config)
+        self._head = SequenceHead(config, packing)
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        marks = np.zeros((len(examples), len(self._labels)), np.float32)
+        for row, example in zip(marks, examples, strict=True):
+            row[example.get(LABEL_IDS, [])] = 1  # the planner's examples have none
+        return self._head.collate([example["input_ids"] for example in examples]) | {"marks": torch.from_numpy(marks)}
+
+    def assess(self, network: Network, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = self._head.outputs(network, batch)
+        loss = functional.binary_cross_entropy_with_logits(logits, batch["marks"], reduction="sum") / len(self._labels)
+        return loss, (2 * batch["marks"] + (logits > 0)).to(torch.int8)
+
+    def predict(self, network: Network, batch: Batch) -> torch.Tensor:
+        return self._head.outputs(network, batch).sigmoid()
+
+    def scores(self, outcomes: np.ndarray) -> dict[str, Any]:
+        right, predicted = outcomes >= 2, outcomes % 2 == 1
+        support, predictions, true_positives = (it.sum(axis=0) for it in (right, predicted, right & predicted))
+        classes = _class_scores(self._labels, support, predictions, true_positives)
+        return {
+            "micro_f1": float(2 * true_positives.sum() / max(support.sum() + predictions.sum(), 1)),
+            "macro_f1": _macro_f1(classes),
+            "accuracy": float((right == predicted).all(axis=1).mean()),
+            "classes": classes,
+        }
+
+
+def _labels_in(config: PreTrainedConfig) -> list[str]:
+    return [config.id2label[number] for number in range(config.num_labels)]
+
+
+def _class_scores(
+    labels: list[str], support: np.ndarray, predictions: np.ndarray, true_positives: np.ndarray
+) -> dict[str, dict[str, float]]:
+    """Scores each label that is right or predicted for some row. The arrays have a count for each label."""
+    classes = {}
+    for label in np.flatnonzero(support + predictions):
+        classes[labels[label]] = {
+            "precision": float(true_positives[label] / max(predictions[label], 1)),
+            "recall": float(true_positives[label] / max(support[label], 1)),
+            "f1": float(2 * true_positives[label] / (support[label] + predictions[label])),
+            "rows": int(support[label]),
+        }
+    return classes
+
+
+def _macro_f1(classes: dict[str, dict[str, float]]) -> float:
+    return float(np.mean([scores["f1"] for scores in classes.values()] or [0.0]))

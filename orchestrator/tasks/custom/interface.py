@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.extensions import Code, describe_fault, registered_task
 from orchestrator.spec.task import TaskSpec
-from orchestrator.spec.task_kinds import CustomKeys
+from orchestrator.spec.task_keys import CustomKeys
 
 if TYPE_CHECKING:
     import numpy as np

@@ -8,7 +8,7 @@ from orchestrator.data.layouts.preferences import preference
 from orchestrator.data.layouts.records import LayoutRules
 from orchestrator.spec.findings import Segment
 from orchestrator.spec.job import Job
-from orchestrator.spec.task_kinds import DpoKeys
+from orchestrator.spec.task_keys import DpoKeys
 from orchestrator.tasks.definition import TaskDefinition
 from orchestrator.tasks.encoders import ModelInputs, supervised_encoder
 from orchestrator.tasks.encoders.answers import AnswersEncoder

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.spec.errors import JobError
 from orchestrator.spec.job import Job
-from orchestrator.tasks.encoders.chat import ChatFormat
+from orchestrator.tasks.encoders.chat import ChatFormat, Ending
 from orchestrator.tasks.encoders.chat.rendering import OTHER_TEMPLATE
 from orchestrator.tasks.encoders.chat.templates import jinja_text, with_defaults
 from orchestrator.tasks.encoders.limits import Limits
@@ -51,6 +51,7 @@ def tokenizer_for(job: Job) -> "PreTrainedTokenizerBase":
 def supervised_encoder(job: Job, inputs: ModelInputs) -> SupervisedEncoder:
     """Returns the encoder of prompts with their answers, and of chats."""
     encoder_class = PairedEncoder if inputs.config.is_encoder_decoder else CausalEncoder
-    chat_format = ChatFormat(inputs.tokenizer, end_tokens(job.model, inputs.config), closes_turns=not inputs.format_1)
+    ending: Ending = "at the stop" if inputs.format_1 else "closed"
+    chat_format = ChatFormat(inputs.tokenizer, end_tokens(job.model, inputs.config), ending)
     tokens = Tokens(inputs.tokenizer)
     return encoder_class(tokens, inputs.limits, chat_format, job.data, keeps_prompts=not inputs.format_1)

@@ -26,7 +26,7 @@ def warnings_for(
     has_answers = job.output.eval_generate or (job.task_kind.output == "label" and job.data.eval)
     if metrics and not has_answers:
         yield f"The metric '{min(metrics)}' has no answers to score without data.eval and output.eval_generate."
-    if not tally.counts["chats"] or config.is_encoder_decoder:
+    if not tally.counts["chats"] or config.is_encoder_decoder or job.task_kind.head:
         return
     ends = end_tokens(job.model, config)
     frame = ChatFormat(tokenizer, ends).frame

@@ -1,6 +1,9 @@
-"""Encodes a prompt with each of its several answers as one example. Each is tokenized as in supervised training."""
+"""Encodes a prompt with each of its several answers as one example, and a judged answer as one of its own.
 
-from collections.abc import Iterable, Sequence
+Each is tokenized as in supervised training.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -9,7 +12,7 @@ import pyarrow as pa
 from orchestrator.data.cache import key_of
 from orchestrator.data.chats import Chat
 from orchestrator.data.examples import SEQUENCES
-from orchestrator.data.layouts.records import Pair, Preference, Question
+from orchestrator.data.layouts.records import Judged, Pair, Preference, Question
 from orchestrator.data.rows import Place, Row, RowError
 from orchestrator.data.tally import Tally
 from orchestrator.tasks.encoders.chat import Passage
@@ -33,7 +36,7 @@ class AnswersEncoder:
     def encode(self, rows: Sequence[Row], records: Sequence[Any], tally: Tally) -> pa.RecordBatch:
         passages = [self._passages(row, record, tally) for row, record in zip(rows, records, strict=True)]
         tokenized = self._single.tokenized(list(chain.from_iterable(passages)), tally)
-        examples = []
+        examples: list[tuple[Any, ...]] = []
         for row, record, of_row in zip(rows, records, passages, strict=True):
             pieces = list(chain.from_iterable(islice(tokenized, len(of_row))))
             is_question = isinstance(record, Question)
@@ -41,34 +44,43 @@ class AnswersEncoder:
                 raise RowError(_SEVERAL_TEXTS, row.place)
             if answers := self._fitted(pieces, is_question, row.place, tally):
                 content = "".join(passage.text for passage in of_row)
-                best = 0  # of a preference pair, the chosen answer comes first
-                if is_question and record.label is not None:
-                    best = record.label
-                    tally.labels[str(best)] += 1
-                examples.append(self._joined(answers, origin(row, content), best))
+                examples += self._examples(record, answers, origin(row, content), tally)
         return batch_of(examples, self._schema)
 
     def finish(self, batches: Iterable[pa.RecordBatch], tally: Tally) -> Iterable[pa.RecordBatch]:
         return self._single.finish(batches, tally)
 
-    def _passages(self, row: Row, record: Question | Preference, tally: Tally) -> list[Passage]:
+    def _examples(
+        self, record: Question | Preference | Judged, answers: list[Example], origin: tuple[int, ...], tally: Tally
+    ) -> Iterator[tuple[Any, ...]]:
+        if isinstance(record, Judged):
+            for number, (answer, is_good) in enumerate(zip(answers, record.are_good, strict=True)):
+                tally.labels["good" if is_good else "bad"] += 1
+                yield self._joined([answer], [] if number else [origin], int(is_good))
+        elif isinstance(record, Question) and record.label is not None:
+            tally.labels[str(record.label)] += 1
+            yield self._joined(answers, [origin], record.label)
+        else:
+            yield self._joined(answers, [origin], 0)  # of a preference pair, the chosen answer comes first
+
+    def _passages(self, row: Row, record: Question | Preference | Judged, tally: Tally) -> list[Passage]:
         answers: Sequence[Pair | Chat]
         if isinstance(record, Question):
             answers = [self._pair(record.prompt, choice) for choice in record.choices]
+        elif isinstance(record, Judged):
+            answers = record.answers
         else:
             answers = record
-        once = Tally()  # a row is noted once, however many of its answers have the same fault
+        once = Tally()
         passages = [self._single.passages(row, answer, once) for answer in answers]
+        if not all(passages):
+            raise RowError("it has no answer of the assistant's after a prompt. Add it, or drop the row.", row.place)
         if any(len(of_answer) != 1 for of_answer in passages):
             raise RowError(_SEVERAL_TEXTS, row.place)
         screen("".join(passage.text for (passage,) in passages), row, tally)
-        if once.counts["chats"]:
-            tally.counts["chats"] += 1
-        elif isinstance(record, Preference):
-            tally.counts["bare"] += 1
-        tally.unread_keys.update(once.unread_keys)
-        for kind in once.places:
-            tally.note(kind, row.place)
+        if isinstance(record, Question):  # its choices stay bare beside rows that are chats
+            del once.counts["bare"]
+        tally.add_once(once, row.place)
         return [passage for (passage,) in passages]
 
     def _pair(self, prompt: str, choice: str) -> Pair:
@@ -98,10 +110,10 @@ class AnswersEncoder:
             tally.note("same_answers", place)
         return answers
 
-    def _joined(self, answers: list[Example], origin: tuple[int, ...], label: int) -> tuple[Any, ...]:
+    def _joined(self, answers: list[Example], origins: list[tuple[int, ...]], label: int) -> tuple[Any, ...]:
         """Returns the columns of the example, with the answers' sequences end to end."""
         lengths, target_lengths, weights, inputs, masks_or_targets = zip(*answers, strict=True)
         sizes = (max(lengths), max(target_lengths), sum(weights))
         if self._is_seq2seq:
-            return *sizes, inputs[0], list(chain.from_iterable(masks_or_targets)), [origin], target_lengths, label
-        return *sizes, list(chain.from_iterable(inputs)), b"".join(masks_or_targets), [origin], lengths, label
+            return *sizes, inputs[0], list(chain.from_iterable(masks_or_targets)), origins, target_lengths, label
+        return *sizes, list(chain.from_iterable(inputs)), b"".join(masks_or_targets), origins, lengths, label

@@ -11,7 +11,7 @@ from orchestrator.data.rows import Cells
 from orchestrator.data.templates import Template
 from orchestrator.spec.findings import Segment
 from orchestrator.spec.job import Job
-from orchestrator.spec.task_kinds import MultipleChoiceKeys
+from orchestrator.spec.task_keys import MultipleChoiceKeys
 from orchestrator.tasks.definition import TaskDefinition
 from orchestrator.tasks.encoders import ModelInputs, supervised_encoder
 from orchestrator.tasks.encoders.answers import AnswersEncoder

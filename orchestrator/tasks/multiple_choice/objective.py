@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from orchestrator.data.examples import Example
 from orchestrator.models.network import Network
-from orchestrator.spec.task_kinds import MultipleChoiceKeys
+from orchestrator.spec.task_keys import MultipleChoiceKeys
 from orchestrator.tasks.answers import Answers
 from orchestrator.tasks.base import Batch, Labelling, labels_of
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from orchestrator.data.cache import key_of
 from orchestrator.data.chats import Chat, Message, is_piece, other_keys
@@ -29,6 +29,10 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _TURNS_BETWEEN_LENGTH_CHECKS = 16
 _TURNS_IN_A_SLICE = 16
 _MOST_OUTLINES = 1024
+
+Ending = Literal["closed", "at the stop", "as written"]
+"""Where an answer ends. `closed`: at its stop token, which is added if the template writes none. `at the stop`: the
+same without adding one, as in runs of format 1. `as written`: with all that the template writes, for a reward model."""
 
 
 class Passage(NamedTuple):
@@ -61,14 +65,14 @@ class _Outline(NamedTuple):
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", ends: Collection[int] = (), closes_turns: bool = True):
-        """`ends` are the ids at which the model already stops. Runs of format 1 did not have `closes_turns`."""
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", ends: Collection[int] = (), ending: Ending = "closed"):
+        """`ends` are the ids at which the model already stops."""
         self._tokenizer = tokenizer
         self._renderer = Renderer(tokenizer)
         self._ends = [tokenizer.eos_token, *filter(None, tokenizer.convert_ids_to_tokens(list(ends)))]
-        self._closes_turns = closes_turns
+        self._ending = ending
         self._outlines: dict[tuple[Any, ...], _Outline] = {}
-        self.identity = key_of(tokenizer.chat_template, tokenizer.special_tokens_map, self._ends, closes_turns)
+        self.identity = key_of(tokenizer.chat_template, tokenizer.special_tokens_map, self._ends, ending)
 
     @cached_property
     def frame(self) -> Frame:
@@ -188,7 +192,9 @@ class ChatFormat:
         answer = answer.removesuffix(outline.trailer)
         pieces.require_whole(turn, outline.prompt, prompt)
         pieces.require_whole(turn, outline.answer, answer)
-        if not self._closes_turns:
+        if self._ending == "as written":
+            return prompt, answer + outline.trailer
+        if self._ending == "at the stop":
             return prompt, answer
         answer += outline.closing
         if not answer.endswith((*self.frame.stops, *self._ends)):  # as where a template passes over an empty turn

@@ -1,11 +1,11 @@
-"""Which of a file's columns a classifier should read, for `init`."""
+"""Which of a file's columns a model with a head should read, for `init`."""
 
 import re
 from collections.abc import Sequence
 
 from orchestrator.data.columns import first_of, folded, is_missing
 from orchestrator.data.rows import Cells
-from orchestrator.tasks.guessing import CONTEXT_NAMES, LABEL_NAMES
+from orchestrator.tasks.guessing import CONTEXT_NAMES, LABEL_NAMES, Columns
 
 _BESIDE_A_TEXT = ("subject", "headline", "question", "text_pair", "hypothesis")
 _NUMBERING = {"id", "idx", "uid", "uuid", "index", "unnamed"}
@@ -14,7 +14,12 @@ _FEWEST_ROWS_OF_A_CATEGORY = 3
 _LETTER = re.compile(r"[^\W\d_]")
 
 
-def input_columns(names: list[str], label: str, rows: Sequence[Cells]) -> list[str]:
+def text_template(columns: Columns, label: str) -> str:
+    """Returns `data.text` for a file whose column `label` is to be learned. It is empty if there is nothing to read."""
+    return "\n".join(f"{{{name}}}" for name in _input_columns(columns.names, label, columns.rows))
+
+
+def _input_columns(names: list[str], label: str, rows: Sequence[Cells]) -> list[str]:
     """Returns the columns of text, without those that give the label away or only number the rows."""
     columns = []
     for name in names:
