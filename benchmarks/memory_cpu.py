@@ -1,11 +1,12 @@
 """Predicted against measured memory, in real runs on the CPU: python -m benchmarks.memory_cpu [WORD ...]
 
 Each case is a whole run in fresh processes (loading, the dry run, evaluation, steps, a checkpoint, saving), under a cap
-that it does not reach. Only cases whose names hold all the words are run.
+that it does not reach. Only cases whose names hold all the words are run. A word may be a regular expression.
 """
 
 import argparse
 import multiprocessing
+import re
 import statistics
 import tempfile
 from itertools import product
@@ -94,6 +95,11 @@ CASES = [
     Case("llama", "lora", 0, 1, 4, 256, task="dpo", common_share=0.5),
     Case("gpt2", "lora", 0, 1, 6, 256, task="multiple_choice", common_share=0.5),
     Case("gpt_oss", "lora", 0, 1, 4, 256, common_share=0.9),
+    Case("llama", "lora", 0, 1, 4, 256, task="kto", packing=True),
+    Case("llama", "lora", 0, 1, 2, 256, task="reward", packing=True),
+    Case("llama", "lora", 0, 1, 4, 256, task="distill", packing=True),
+    Case("gpt2", "full", 0, 1, 4, 256, task="distill", recompute=1),
+    Case("llama", "full", 3, 2, 2, 256, task="distill"),
     Case("qwen3_moe", "lora", 0, 1, 4, 256, packing=True),
     Case("qwen3_moe", "nf4", 0, 1, 4, 256, packing=True, recompute=1),
     Case("qwen3_moe", "full", 0, 1, 2, 256),
@@ -137,7 +143,7 @@ def main() -> None:
         if arguments.scratch:
             _print_scratch(Path(scratch))
             return
-        cases = [case for case in CASES if all(word in case.name for word in arguments.words)]
+        cases = [case for case in CASES if all(re.search(word, case.name) for word in arguments.words)]
         if arguments.uncapped:  # the other plans return freed memory at once, as under a cap
             cases = [case for case in cases if not case.recompute and (not case.zero or case.keep_gathered == 1)]
         families = {case.model: case.family for case in cases}

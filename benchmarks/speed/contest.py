@@ -21,6 +21,7 @@ from orchestrator.models.experts.structure import expert_matrices
 from orchestrator.models.loading import weightless_model
 from orchestrator.planner.precision import settle_precision
 from orchestrator.spec.events import ignore
+from orchestrator.tasks.kto.objective import mismatched
 from orchestrator.tasks.prepare import encode, with_keys_from_data
 
 
@@ -96,8 +97,8 @@ class Contest:
             "settings": settings,
             "expert_matrices": [matrix.name for matrix in expert_matrices(self._model)],
             "evaluates": steps is None and not is_sharded,
-            "train": [_row(self._train[index]) for batch in self._batches(job.train.steps) for index in batch],
-            "eval": [_row(self._eval[index]) for index in range(len(self._eval))],
+            "train": [_row(self._train, index) for batch in self._batches(job.train.steps) for index in batch],
+            "eval": [_row(self._eval, index) for index in range(len(self._eval))],
         }
         (folder := next(self._folders)).mkdir()
         (folder / "order.json").write_text(json.dumps(order))
@@ -108,7 +109,17 @@ class Contest:
         return watched, json.loads((folder / "results.json").read_text())
 
 
-def _row(example: Any) -> dict[str, Any]:
+def _row(examples: Examples, index: int) -> dict[str, Any]:
+    example = examples[index]
+    if len(example.get(SEQUENCES, ())) == 1:  # a judged answer
+        (other,) = mismatched(examples, [index])
+        start = int(example["trained"].argmax())
+        parts = {"prompt_ids": example["input_ids"][:start], "completion_ids": example["input_ids"][start:]}
+        parts["KL_completion_ids"] = other["input_ids"][start:]
+        return {name: ids.tolist() for name, ids in parts.items()} | {"label": bool(example["label"])}
+    if SEQUENCES in example and "trained" not in example:  # two whole texts
+        chosen, rejected = np.split(example["input_ids"], example[SEQUENCES][:1])
+        return {"chosen_ids": chosen.tolist(), "rejected_ids": rejected.tolist()}
     if SEQUENCES in example:
         chosen, rejected = np.split(example["input_ids"], example[SEQUENCES][:1])
         start = int(example["trained"].argmax())

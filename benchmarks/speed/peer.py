@@ -34,10 +34,13 @@ class Stopwatch(transformers.TrainerCallback):
 
 def load(order, tokenizer, is_paired):
     job = order["job"]
-    path, labels = job["model"]["path"], job["task"].get("labels")
+    path, is_reward = job["model"]["path"], job["task"]["type"] == "reward"
+    labels = ["reward"] if is_reward else job["task"].get("labels")
     if labels:
         options = {"num_labels": len(labels), "pad_token_id": tokenizer.pad_token_id}
         model = transformers.AutoModelForSequenceClassification.from_pretrained(path, dtype=torch.float32, **options)
+        if is_reward:  # like ours, so that the losses can be compared
+            torch.nn.init.zeros_(model.score.weight)
     else:
         auto = transformers.AutoModelForSeq2SeqLM if is_paired else transformers.AutoModelForCausalLM
         is_half = job.get("adapter") and job["train"]["precision"] == "bf16"
@@ -94,7 +97,16 @@ def trainer_of(model, tokenizer, order, setting, arguments, stopwatch):
     if order["peer"] == "TRL":
         import trl
 
-        if order["job"]["task"]["type"] == "dpo":
+        task = order["job"]["task"]
+        if task["type"] == "kto":
+            weights = {key: task[key] for key in ("desirable_weight", "undesirable_weight")}
+            config = trl.KTOConfig(**arguments, **weights, max_length=None, precompute_ref_log_probs=bool(setting))
+            return taking_token_ids(trl.KTOTrainer)(args=config, **common)
+        if task["type"] == "reward":
+            return taking_token_ids(trl.RewardTrainer)(args=trl.RewardConfig(**arguments, max_length=None), **common)
+        if task["type"] == "distill":
+            return distilling_trainer(task["teacher"], tokenizer, arguments, common)
+        if task["type"] == "dpo":
             config = trl.DPOConfig(**arguments, max_length=None, precompute_ref_log_probs=bool(setting))
             return taking_token_ids(trl.DPOTrainer)(args=config, **common)
         if order["expert_matrices"]:  # the job has no balancing loss, which TRL would add
@@ -103,6 +115,18 @@ def trainer_of(model, tokenizer, order, setting, arguments, stopwatch):
         return trl.SFTTrainer(args=config, **common)
     collator = None if order["job"]["task"].get("labels") else transformers.DataCollatorForSeq2Seq(tokenizer)
     return transformers.Trainer(args=transformers.TrainingArguments(**arguments), data_collator=collator, **common)
+
+
+def distilling_trainer(teacher, tokenizer, arguments, common):
+    """GKD with the forward KL, on the data's own answers. TRL's other trainers distill only what the student writes."""
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    return taking_token_ids(GKDTrainer)(
+        teacher_model=transformers.AutoModelForCausalLM.from_pretrained(teacher, dtype=torch.float32),
+        args=GKDConfig(**arguments, lmbda=0.0, beta=0.0),
+        data_collator=transformers.DataCollatorForSeq2Seq(tokenizer),
+        **common,
+    )
 
 
 def main(folder):
@@ -132,7 +156,11 @@ def evaluation_loss(trainer, rows):
     for row in rows:
         tensors = {name: torch.tensor([values], device=trainer.args.device) for name, values in row.items()}
         weight = int((tensors["labels"] != -100).sum())
-        total, weights = total + weight * model(**tensors).loss.item(), weights + weight
+        if hasattr(trainer, "teacher_model"):
+            loss = trainer.compute_loss(model, tensors | {"attention_mask": torch.ones_like(tensors["input_ids"])})
+        else:
+            loss = model(**tensors).loss
+        total, weights = total + weight * loss.item(), weights + weight
     return total / weights
 
 

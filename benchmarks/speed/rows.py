@@ -41,6 +41,14 @@ def preference_pairs(data: Path) -> Rows:
     return [row for row in rows if row["chosen"] != row["rejected"]]
 
 
+def judged_answers(data: Path) -> Rows:
+    """One answer of each of those pairs, good and bad in turn. No two rows have the same prompt."""
+    return [
+        {"prompt": pair["prompt"], "completion": pair["rejected" if number % 2 else "chosen"], "label": not number % 2}
+        for number, pair in enumerate(preference_pairs(data))
+    ]
+
+
 def four_choices(data: Path) -> Rows:
     """A GSM8K question, with its result among those of three others."""
     problems, draw = _problems(data), random.Random(0)

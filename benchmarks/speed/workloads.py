@@ -50,6 +50,7 @@ def _save_model(shape: dict[str, Any], texts: Path, folder: Path) -> str:
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMOLLM2_WITH_LORA = {"model": {"path": _SMOLLM2}, "adapter": {"type": "lora", "rank": 16}}
+_WITHOUT_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}  # as TRL distills
 _HELD_OUT = 8
 _VOCABULARY = 4096
 _QUESTION_AND_ANSWER = {"prompt": "Question: {question}\nAnswer:", "completion": " {answer}"}
@@ -98,6 +99,25 @@ WORKLOADS = {
         {"task": "dpo", **_SMOLLM2_WITH_LORA, "train": {"batch_size": 8, "steps": 3, "learning_rate": 2e-5}},
         [{"rows": 1}, {"rows": 2}, {"rows": 4}],
         make_rows=rows.preference_pairs,
+    ),
+    "kto": Workload(
+        {"task": "kto", **_SMOLLM2_WITH_LORA, "train": {"batch_size": 8, "steps": 3, "learning_rate": 2e-5}},
+        [{"rows": 2}, {"rows": 4}],  # TRL needs two rows to mismatch
+        make_rows=rows.judged_answers,
+    ),
+    "reward": Workload(
+        {"task": "reward", **_SMOLLM2_WITH_LORA, "train": {"batch_size": 8, "steps": 3, "learning_rate": 1e-4}},
+        [{"rows": 1}, {"rows": 2}],
+        make_rows=rows.preference_pairs,
+    ),
+    "distill": Workload(
+        {
+            "task": {"type": "distill", "teacher": "openai-community/gpt2"},
+            "model": {"path": "distilbert/distilgpt2", "config": _WITHOUT_DROPOUT},
+            "data": _GSM8K | _QUESTION_AND_ANSWER,
+            "train": {"batch_size": 8, "steps": 3, "learning_rate": 5e-5},
+        },
+        [{"rows": 1}, {"rows": 2}],
     ),
     "choices": Workload(
         {
