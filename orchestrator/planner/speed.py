@@ -54,6 +54,7 @@ class StepTiming:
 
     def __init__(self, job: Job, hardware: Hardware, workers: int, sizes: Sizes, forecaster: Forecaster) -> None:
         self._traces_real_examples = job.task_kind.traces_real_examples
+        self._extra_forward_passes = job.task_kind.extra_forward_passes
         self._train = job.train
         self._sizes = sizes
         self._forecaster = forecaster
@@ -81,9 +82,8 @@ class StepTiming:
     def _seconds(self, plan: Plan, micro_batches: float, tokens: float) -> float:
         tokens /= plan.sequence_parallel
         # Gradient checkpointing repeats a share of the forward pass.
-        fixed, per_token = (
-            forward * (1 + plan.recompute) + backward for forward, backward in self._work(plan.zero == 3)
-        )
+        passes = 1 + plan.recompute + self._extra_forward_passes
+        fixed, per_token = (forward * passes + backward for forward, backward in self._work(plan.zero == 3))
         flops, product_traffic, other_traffic, kernels, uses = fixed * micro_batches + per_token * tokens
         products = max(flops / self._rates.flops, product_traffic / self._rates.memory)
         computing = products + other_traffic / self._rates.memory

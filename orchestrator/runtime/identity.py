@@ -19,13 +19,13 @@ _WHERE = {
 }
 
 
-def inherit(job: Job, earlier: Job) -> Job:
-    """What was settled at the first start stays settled."""
+def inherit(job: Job, earlier: Job, is_other_run: bool = False) -> Job:
+    """What was settled at the first start stays settled. Another run may have had other data."""
     precision = earlier.train.precision if job.train.precision == "auto" else job.train.precision
     same_hub_model = job.model.path == earlier.model.path and job.model.revision is None
     job = job.with_skip_experts(default=bool(earlier.model.skip_experts))
     if job.task.type == earlier.task.type:
-        job = _with_earlier_task_keys(job, earlier)
+        job = _with_earlier_task_keys(job, earlier, is_other_run)
     added_rows = earlier.model.init == "pretrained" and "vocab_size" in earlier.model.config
     if added_rows and "vocab_size" not in job.model.config:
         job = job.with_vocabulary_size(earlier.model.config["vocab_size"])
@@ -33,8 +33,10 @@ def inherit(job: Job, earlier: Job) -> Job:
     return with_settled(job, precision, earlier.model.revision if same_hub_model else job.model.revision)
 
 
-def _with_earlier_task_keys(job: Job, earlier: Job) -> Job:
-    keys = list(job.task.base_kind.keys_from_data)
+def _with_earlier_task_keys(job: Job, earlier: Job, is_other_run: bool) -> Job:
+    """Of another run's keys, only those that say what its head means still hold."""
+    kind = job.task.base_kind
+    keys = list(kind.keys_from_data) if kind.head or not is_other_run else []
     if job.teacher and earlier.teacher and job.teacher.path == earlier.teacher.path:
         keys.append("teacher_revision")
     return job.with_task_keys(**{key: getattr(earlier.task, key) for key in keys if getattr(job.task, key) is None})

@@ -67,7 +67,7 @@ def checked_request(
             job = job.model_copy(update={"data": data})
         refuse_other_job(job, folder)
     elif origin:
-        job = inherit(job, RunFolder(origin.run).job())
+        job = inherit(job, RunFolder(origin.run).job(), is_other_run=True)
     return Request(job, folder, origin, address, use_ray, tune_seconds)
 
 

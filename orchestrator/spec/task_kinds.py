@@ -58,6 +58,8 @@ class TaskKind:
     """The default learning rate is the usual one divided by this."""
     needs_reference: bool = False
     """Whether its objective asks, before training, what the starting weights make of each example."""
+    extra_forward_passes: int = 0
+    """How many passes without gradients a step makes over about its own tokens, in `before_batch`."""
     teacher: ModelSpec | None = None
     """A second, frozen model that runs beside the one that is trained."""
     traces_real_examples: bool = False
@@ -152,6 +154,7 @@ _BUILT_IN = (
         has_dropout=False,
         learning_rate_divisor=20,
         needs_reference=True,
+        extra_forward_passes=1,
     ),
     TaskKind(
         name="reward",

@@ -101,6 +101,10 @@ def test_kto_weighs_the_rarer_answers_and_keeps_that(finished, task_job, task_ro
     train(task_job("kto", {"output.path": run.path}))  # it is the same job
     assert len(predict(run, prompt=["a"], max_new_tokens=2)) == 1
 
+    swapped = [row | {"is_good": not row["is_good"]} for row in task_rows["train"]]
+    later = train(task_job("kto", {"data.train": swapped, "train.steps": 5}), from_run=run.path)
+    assert (later.job.task.desirable_weight, later.job.task.undesirable_weight) == (round(good / bad, 2), 1)
+
 
 def test_the_accuracy_of_kto_is_over_all_pairs_of_a_good_and_a_bad_answer():
     outcomes = np.array([[1, 3.0], [1, 1.0], [0, 1.0], [0, 2.0], [0, -1.0]])
