@@ -12,7 +12,7 @@ from orchestrator.engine.assignment import Assignment, Order, Signal
 from orchestrator.engine.compiling import compile_layers
 from orchestrator.engine.dry_run import dry_step
 from orchestrator.engine.memory import MemoryMeter, configure_malloc, memory_cap
-from orchestrator.engine.step import TrainStep, evaluating
+from orchestrator.engine.step import TrainStep, attention_for, evaluating
 from orchestrator.engine.whole_batch import SharedBatch
 from orchestrator.engine.worker import load_backend, load_idle_process, ranks_for
 from orchestrator.models.loading import ModelLoader
@@ -38,7 +38,7 @@ def measure_plans(assignment: Assignment, device: torch.device, emit: Listener, 
     load_idle_process(assignment)
     is_capped = job.resources.device_memory is not None
     configure_malloc(device, assignment.plan, is_capped)
-    with memory_cap(device, trial.memory_limit, exact=is_capped):
+    with memory_cap(device, trial.memory_limit, exact=is_capped), attention_for(examples.sizes):
         meter = MemoryMeter(device)
         with closing(load_backend(loader, job, assignment.plan, ranks)) as backend:
             loading_peak = meter.peak_bytes()

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from orchestrator.data.batches import MicroBatch, split_batch
-from orchestrator.data.examples import ExampleList, Examples
+from orchestrator.data.examples import ExampleList, Examples, Sizes
 from orchestrator.engine.backends.base import Backend, Result
 from orchestrator.engine.ranks import Ranks
 from orchestrator.engine.schedule import shrink_loss_scale
@@ -22,13 +23,33 @@ from orchestrator.spec.plan import Plan
 from orchestrator.tasks.balancing import training_batch, training_loss_sum
 from orchestrator.tasks.base import ROW, Batch, Objective, as_hardest_tree
 
+_FEW_LENGTHS = 16
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """For passes of many different shapes. On an H100, cuDNN takes a tenth of a second to prepare for each."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def attention_for(sizes: Sizes) -> AbstractContextManager[None]:
+    """Lets training use cuDNN's attention, which is the fastest, where examples have only a few lengths."""
+    has_few_lengths = len(np.unique(sizes.length + sizes.target_length)) <= _FEW_LENGTHS
+    return nullcontext() if has_few_lengths else without_cudnn_attention()
+
 
 @contextmanager
 def evaluating(network: Network) -> Iterator[None]:
     """Inside, the network has no dropout, keeps no gradients and is not compiled."""
     was_training = network.training
     network.eval()
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # it would not repay a compilation of its own
+    # It would not repay a compilation of its own.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), without_cudnn_attention():
         yield
     network.train(was_training)
 

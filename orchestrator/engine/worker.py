@@ -18,7 +18,7 @@ from orchestrator.engine.loop import Loop, LoopHooks
 from orchestrator.engine.memory import MemoryMeter, configure_malloc, memory_cap
 from orchestrator.engine.optimizers.base import OffloadKernel, update_rule_of
 from orchestrator.engine.ranks import Ranks
-from orchestrator.engine.step import TrainStep, evaluating
+from orchestrator.engine.step import TrainStep, attention_for, evaluating
 from orchestrator.models.loading import ModelLoader
 from orchestrator.models.long_context.chunking import set_chunking
 from orchestrator.models.long_context.offload import DiskStore, RamStore, Store
@@ -64,12 +64,14 @@ def train_worker(
         warn_of_untrained_tokens(job, loader, tokenizer, examples, emit)
         warn_of_unused_tokens(job, tokenizer, examples, emit)
     load_idle_process(assignment)
+    sizes = Examples(assignment.data.train.shards).sizes
 
     with ExitStack() as stack:
         writer = stack.enter_context(closing(ShareWriter(folder.checkpoints, ranks, emit)))
         configure_malloc(device, plan, is_capped=job.resources.device_memory is not None)
         stack.enter_context(memory_cap(device, job.resources.device_memory))
         meter = MemoryMeter(device)
+        stack.enter_context(attention_for(sizes))
         backend = stack.enter_context(closing(load_backend(loader, job, plan, ranks, emit_once)))
         with evaluating(backend.network):
             backend.run(lambda network: verify(network, device, plan.packing))

@@ -39,7 +39,7 @@ def scores_of(tmp_path):
 @pytest.mark.parametrize("loss", ["sigmoid", "ipo", "hinge", "simpo", "orpo"])
 def test_preference_losses(shared, scores_of, loss):
     data = shared / "data/preference_pairs/dpo_en_demo.json"
-    before, after = scores_of("preferences", {"task.loss": loss, "data.train": data, **SHORT})
+    before, after = scores_of("preferences", {"task.loss": loss, "data.train": data, **SHORT, "data.max_length": 192})
     assert after["reward_margin"] > before["reward_margin"]
 
 

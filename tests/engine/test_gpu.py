@@ -44,6 +44,7 @@ def test_every_plan_follows_the_plain_loop_and_resumes(tiny_job, tiny_rows, prec
     ("task", "family"),
     [
         *((task, family) for task in ("classification", "multiple_choice", "dpo") for family in ("llama", "t5")),
+        *((task, "llama") for task in ("kto", "reward", "regression", "multi_label", "distill")),
         ("classification", "bert"),
         ("focal", "llama"),
         *(("sft", family) for family in ("gpt2", "t5", "mixtral", "mamba", "mamba2", "hgrn_bit")),

@@ -56,13 +56,18 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, kept, low, down, up = context.saved_tensors
         of_low = (gradient @ up).mul_(context.scale)
-        of_down = of_low.T @ (inputs if kept is None else inputs * kept)
+        of_down = of_low.T @ (inputs if kept is None else _masked(inputs, kept))
         of_inputs = None
         if context.needs_input_grad[0] and kept is None:
             of_inputs = product(gradient, _matrix(context.base).T).addmm_(of_low, down)
         elif context.needs_input_grad[0]:
-            of_inputs = (of_low @ down).mul_(kept).addmm_(gradient, _matrix(context.base))
+            of_inputs = _masked(of_low @ down, kept).addmm_(gradient, _matrix(context.base))
         return of_inputs, of_down, gradient.T @ low, None, None, None
+
+
+def _masked(tensor: Tensor, kept: Tensor) -> Tensor:
+    """On a GPU, a product with a tensor of truth values is not vectorized, and would take a tenth of the step."""
+    return torch.ops.aten.native_dropout_backward(tensor, kept, 1.0)
 
 
 def compare_lora(probe: Probe) -> Comparison:

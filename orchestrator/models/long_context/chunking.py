@@ -71,7 +71,7 @@ class _ChunkedForward:
         # Even one chunk goes this way, since ZeRO needs the gradients in the same order on every rank.
         # The inputs are saved before any work is done: gradient checkpointing stops recomputing at the last tensor
         # that a layer saves, so it does not run a final MLP that the backward pass is about to run anyway.
-        saved = _Save.apply(torch.empty(0, requires_grad=True), *inputs).grad_fn
+        saved = _Saved(inputs)
         weights = [weight for weight in self.module.parameters() if weight.requires_grad]
         return _InChunks.apply(self, saved, len(inputs), *inputs, *weights)
 
@@ -87,6 +87,17 @@ class _ChunkedForward:
         return self.whole(*shaped).flatten(0, -2)
 
 
+class _Saved:
+    """Tensors that gradient checkpointing sees as saved for the backward pass."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        # In torch 2.11 it is the output that keeps them alive, and its `grad_fn` alone would not.
+        self._output = _Save.apply(torch.empty(0, requires_grad=True), *tensors)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self._output.grad_fn.saved_tensors
+
+
 class _Save(torch.autograd.Function):
     """Only holds saved tensors for another function. No gradient passes through it."""
 
@@ -98,7 +109,7 @@ class _Save(torch.autograd.Function):
 
 class _InChunks(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, chunked: _ChunkedForward, saved: Any, input_count: int, *tensors: Tensor) -> Tensor:
+    def forward(context: Any, chunked: _ChunkedForward, saved: _Saved, input_count: int, *tensors: Tensor) -> Tensor:
         inputs, weights = tensors[:input_count], tensors[input_count:]
         context.chunked, context.saved, context.weights = chunked, saved, weights
         context.random_state = _RandomState(inputs[0])
@@ -115,7 +126,7 @@ class _InChunks(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = context.saved.saved_tensors
+        inputs = context.saved.tensors()
         context.saved = None
         weights = context.weights
         needs_gradient = context.needs_input_grad[3 : 3 + len(inputs)]
