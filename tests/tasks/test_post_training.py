@@ -134,6 +134,12 @@ def test_a_reward_model_scores_rows_as_its_export_does(finished, task_rows, tmp_
     assert_eval_and_report_work(run, tmp_path)
 
 
+def test_a_pair_that_is_cut_before_its_answers_differ_is_dropped(task_job):
+    rows = [{"prompt": prompt, "chosen": "good", "rejected": "bad"} for prompt in ("a", "bc", "a long prompt")]
+    findings = orchestrator.check(task_job("reward", {"data": {"train": rows, "max_length": 5}}))
+    assert (findings.examples, findings.truncated, findings.dropped) == (2, 1, 1)
+
+
 def test_a_reward_model_reads_a_chat_as_the_template_writes_it(finished):
     rows = [{"prompt": "Why?", "chosen": "Because.", "rejected": f"No {number}."} for number in range(5)]
     run = finished("reward", {"data": {"train": rows, "chat_template": "chatml"}})

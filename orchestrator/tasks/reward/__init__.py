@@ -53,6 +53,9 @@ class Reward(TaskDefinition):
     def prediction_layouts(self, job: Job, keys: dict[str, Any], has_chat_template: bool) -> Layouts:
         return Layouts(_TO_BE_SCORED, keys, has_chat_template, needs_labels=False)
 
+    def prediction_encoder(self, job: Job, inputs: ModelInputs) -> Encoder:
+        return RewardEncoder(job, inputs, keeps_every_row=True)
+
     def prediction(self, job: Job, record: Ranked, outputs: list[float]) -> Cells:
         if len(record.texts) == 1:
             return {"prediction": outputs[0]}

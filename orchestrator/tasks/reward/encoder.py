@@ -28,11 +28,12 @@ _SCHEMA = pa.schema([*shard_schema(input_ids=pa.int32()), (SEQUENCES, pa.list_(p
 
 
 class RewardEncoder(WholeTexts):
-    def __init__(self, job: Job, inputs: ModelInputs) -> None:
+    def __init__(self, job: Job, inputs: ModelInputs, keeps_every_row: bool = False) -> None:
         super().__init__(inputs, job.data)
         chat_format = ChatFormat(inputs.tokenizer, end_tokens(job.model, inputs.config), "as written")
         self._writer = CausalEncoder(self.tokens, self.limits, chat_format, job.data)
-        self.identity = key_of("whole answers", self.identity, self._writer.identity)
+        self._keeps_every_row = keeps_every_row
+        self.identity = key_of("whole answers", self.identity, self._writer.identity, keeps_every_row)
 
     def encode(self, rows: Sequence[Row], records: Sequence[Any], tally: Tally) -> pa.RecordBatch:
         passages = [self._passages(row, record, tally) for row, record in zip(rows, records, strict=True)]
@@ -47,8 +48,11 @@ class RewardEncoder(WholeTexts):
             if not self.fitting.keeps(longest, row.place, tally):
                 continue
             if longest > self.fitting.max_length:
-                tally.note("truncated", row.place)
                 sequences = list(map(self.cut, sequences))
+                if sequences[0] in sequences[1:] and not self._keeps_every_row:
+                    tally.note("no_room", row.place)
+                    continue
+                tally.note("truncated", row.place)
             if sequences[0] in sequences[1:]:
                 tally.note("same_answers", row.place)
             lengths = list(map(len, sequences))
