@@ -20,6 +20,7 @@ PLANS = (
     {"zero": 3, "share_prefixes": True, "recompute": 1.0},
     {"zero": 1, "offload_optimizer": "cpu"},
     {"zero": 2, "micro_batch": 2},
+    {"zero": 0, "recompute": 1.0, "mlp_chunk_tokens": 32, "offload_activations": "cpu"},
     {"zero": 3, "keep_gathered": 0.5},
     {"zero": 3, "prefetch": False, "overlap": False},
     {"zero": 3, "offload_optimizer": "cpu", "offload_parameters": "cpu"},
