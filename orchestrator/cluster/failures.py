@@ -15,7 +15,8 @@ from orchestrator.storage.retry import StorageAwayError, describe, remedy_for
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|_STATUS_ALLOC_FAILED|MemoryError"
-    r"|Failed to (CUDA )?(calloc|malloc|host alloc)",
+    r"|Failed to (CUDA )?(calloc|malloc|host alloc)"
+    r"|could not create a primitive$",  # oneDNN has no room for its code; an unsupported one lacks a descriptor
     re.IGNORECASE,
 )
 _TIMED_OUT = re.compile(r"timed out waiting|collective operation timeout|wait timeout", re.IGNORECASE)

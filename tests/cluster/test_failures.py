@@ -45,6 +45,7 @@ CASES = {
     Cause.MEMORY: [
         torch.OutOfMemoryError("whatever it says"),
         MemoryError(),
+        RuntimeError("could not create a primitive"),
         OSError(errno.ENOMEM, "whatever it says"),
         nccl("cuda", "Failed to CUDA calloc 10485760 bytes"),
         nccl("cuda", "Failed to CUDA calloc async 4 bytes"),
@@ -74,6 +75,7 @@ CASES = {
         cuda("an illegal memory access was encountered"),
         cuda("device-side assert triggered"),
         cuda("no kernel image is available for execution on the device"),
+        RuntimeError("could not create a primitive descriptor for the inner product forward propagation primitive"),
         ValueError("the row 'out of memory' has no label"),
         KeyError("connection reset"),
     ],
