@@ -355,7 +355,7 @@ def test_text_that_nothing_reads_is_named(job):
 def test_answers_that_are_marked_as_bad_are_refused_unless_a_template_reads_the_mark(job, column, good, bad):
     rows = [{"prompt": "a", "completion": "b", column: label} for label in (good or "", bad)]
     for data in ({}, {"prompt": "Q: {prompt}"}):
-        with pytest.raises(DataError, match=r"1 of 2 rows with label: false \(.*row 2\).*Remove those rows"):
+        with pytest.raises(DataError, match=r"1 of 2 rows with label: false \(.*row 2\).*remove those rows"):
             encoded(job(rows, **data))
     assert len(encoded(job(rows, completion=f"{{{column}}}")).examples()) == 2
 

@@ -20,6 +20,7 @@ def wide_job(tiny_job, tiny_model, tmp_path):
 
 
 ONE_SETUP = {"zero": 3, "prefetch": True, "keep_gathered": 0.0, "packing": True, "recompute": 0.0}
+ONE_SETUP["share_prefixes"] = False  # the rows are all alike, so as a tree no micro-batch would be too large
 SHARDED = {"resources.workers": 2, "plan": ONE_SETUP, "resources.device_memory": "88MiB"}
 
 
