@@ -11,6 +11,8 @@ from orchestrator.data.rows import RowError, shown
 _LARGEST = 1e30  # its square still fits the sums of an evaluation
 _LONGEST_TEXT = 64
 _CURRENCIES = "$€£¥₹"
+# Full-width forms, and the minus sign. Unicode's own NFKC would also make 102 of 10².
+_AS_ASCII = {ord(plain) + 0xFEE0: plain for plain in "0123456789.,+-%"} | {0x2212: "-"}
 _PLAIN = re.compile(r"(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _DECIMAL_COMMA = re.compile(r"\d*,\d+(e[+-]?\d+)?", re.IGNORECASE)
@@ -37,7 +39,7 @@ def number_in(value: Any, column: str) -> float:
 
 def _written(typed: str, column: str) -> float:
     """Gives NaN for a text that is no number."""
-    text = typed.replace("\u2212", "-").strip().removesuffix("%").strip(_CURRENCIES).strip()
+    text = typed.translate(_AS_ASCII).strip().removesuffix("%").strip(_CURRENCIES).strip()
     sign = -1 if text.startswith("-") else 1
     digits = re.sub(rf"\A[+-]?[{_CURRENCIES}]?", "", text)
     if _PLAIN.fullmatch(digits):

@@ -45,6 +45,10 @@ def test_numbers(written, number):
     assert number_in(written, "price") == number
 
 
+def test_full_width_digits():
+    assert number_in("\uff14\uff0e\uff15", "price") == 4.5
+
+
 @pytest.mark.parametrize(
     ("written", "cause"),
     [
@@ -129,6 +133,11 @@ def test_two_separators_in_a_cell_are_refused():
 def test_the_layouts_of_judged_answers(cells):
     (chat,), are_good = read(judged, cells)
     assert (chat.messages, chat.trained, are_good) == ([ASKED, ANSWERED], [1], (False,))
+
+
+def test_a_completion_without_a_prompt_is_refused():
+    with pytest.raises(RowError, match="has no prompt"):
+        read(judged, {"completion": "Because.", "label": True})
 
 
 def test_only_a_chats_last_answer_is_judged():

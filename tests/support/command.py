@@ -114,6 +114,7 @@ class Running:
 
 def limit_at_its_lowest(worker):
     """Leaves it 8 MiB. Under a limit that is already passed, Ray's own threads could fail before a tensor does."""
+    worker.rlimit(resource.RLIMIT_DATA, (2**50, resource.RLIM_INFINITY))  # under any limit it keeps out of oneDNN
     least = min(time.sleep(0.01) or worker.memory_info().data for _ in range(50))
     for tries in itertools.count():
         worker.suspend()

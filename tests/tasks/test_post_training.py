@@ -186,6 +186,13 @@ def test_any_scale_of_scores_gives_the_same_curve(finished, task_rows, tmp_path)
     )
 
 
+@pytest.mark.parametrize(("last", "warning"), [(15, "a table's total"), (900, "far from most"), (6, None)])
+def test_scores_that_look_like_mistakes_are_named(task_job, last, warning):
+    rows = [{"text": f"row {number}", "score": score} for number, score in enumerate([1, 2, 3, 4, 5, last])]
+    findings = orchestrator.check(task_job("regression", {"data": {"train": rows}}))
+    assert [warning in notice.message for notice in findings.notices if notice.warning] == [True] * bool(warning)
+
+
 def test_multi_label_scores_and_predictions(finished, task_rows, tmp_path):
     run, rows = finished("multi_label"), task_rows["eval"]
     model = AUTO.from_pretrained(f"{run.path}/model")

@@ -4,6 +4,7 @@ from typing import Any
 
 from orchestrator.data.chats import Chat
 from orchestrator.data.columns import find_column, first_of, truth_of
+from orchestrator.data.layouts.conversations import messages_in
 from orchestrator.data.layouts.preferences import preference
 from orchestrator.data.layouts.records import Judged, Layout, LayoutRequest, Names, Pair, Preference
 from orchestrator.data.layouts.supervised import supervised
@@ -40,6 +41,8 @@ def whole_answer(request: LayoutRequest, names: Names) -> Layout:
     own_names = {alias: name for name, alias in aliases.items()}
 
     def read(cells: Cells) -> Pair | Chat:
+        if (column := own_names.get("messages")) and not messages_in(cells[column], column):
+            raise RowError(f"the row has no prompt, and {shown(column)} is not a whole chat. Set data.prompt.")
         record = layout.read(cells | {alias: cells[name] for name, alias in aliases.items()})
         assert isinstance(record, Pair | Chat)
         return record._replace(trained=record.trained[-1:]) if isinstance(record, Chat) else record

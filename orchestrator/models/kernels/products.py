@@ -4,6 +4,7 @@ Torch multiplies fp32 with MKL, which leaves half of AVX-512 unused on AMD's pro
 """
 
 import os
+import resource
 
 import torch
 from torch import Tensor
@@ -18,6 +19,12 @@ _HAS_AVX_512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_c
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Takes [rows, inputs] and [outputs, inputs], like `functional.linear`. It gives no gradient."""
     suits_onednn = _HAS_AVX_512 and rows.is_cpu and rows.dtype == torch.float32
-    if suits_onednn and len(rows) * weight.numel() >= _FEWEST_MULTIPLICATIONS and os.environ.get(CACHE_CAPACITY) != "0":
+    if suits_onednn and len(rows) * weight.numel() >= _FEWEST_MULTIPLICATIONS and not _is_short_of_memory():
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return functional.linear(rows, weight, bias)
+
+
+def _is_short_of_memory() -> bool:
+    """Where a limit such as `ulimit -d` refuses it memory, oneDNN may crash the process, and raise no error."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return os.environ.get(CACHE_CAPACITY) == "0" or any(limit != resource.RLIM_INFINITY for limit in limits)

@@ -105,6 +105,11 @@ def _describe(scores: np.ndarray, scale: float, offset: float, emit: Listener) -
     if offset:
         message += f" Outside this tool, add {offset:.10g}, the saved config's label_offset, to the model's output."
     emit(Notice(message=message))
+    if len(scores) > 3 and scores[-1] > scores[:-1].max() and np.isclose(scores[-1], scores[:-1].sum(), atol=0):
+        message = (
+            f"The last score, {scores[-1]:g}, is the sum of all others. If that row is a table's total, remove it."
+        )
+        emit(Notice(message=message, warning=True))
     lower, median, upper = np.quantile(scores, [0.25, 0.5, 0.75])
     furthest = scores[np.abs(scores - median).argmax()]
     if abs(furthest - median) > _FAR_OUT * (upper - lower) > 0:
