@@ -131,6 +131,21 @@ def distillation_losses(job, model, teacher, row):
     return (1 - keys.sft_weight) * keys.temperature**2 * divergence + keys.sft_weight * cross_entropy
 
 
+def other_preference_loss(keys, model, base, row):
+    if keys.loss == "hinge":
+        return torch.relu(1 - BETA * (preference(model, row) - preference(base, row).detach()))
+    better, worse, base_better, base_worse = (
+        token_scores(of, row["question"] + "=", row[key]).mean()
+        for of in (model, base)
+        for key in ("answer", "rejected")
+    )
+    if keys.loss == "ipo":
+        return (better - worse - (base_better - base_worse).detach() - 1 / (2 * BETA)) ** 2
+    if keys.loss == "orpo":
+        return BETA * torch.log(1 + math.e ** (worse.exp().logit() - better.exp().logit())) - better
+    return torch.log(1 + math.e ** -(BETA * (better - worse) - 1)) - keys.sft_weight * better
+
+
 def mean_loss_of(job, all_rows, base=None):
     """A function of a model and some training rows, for a job whose keys are settled. `base` is its reference."""
     task = job.task.type
@@ -151,11 +166,8 @@ def mean_loss_of(job, all_rows, base=None):
         if task == "distill":
             losses = distillation_losses(job, model, base, row)
             return losses.sum(), len(losses)
-        if job.task.loss == "simpo":
-            better, worse = (
-                token_scores(model, row["question"] + "=", row[it]).mean() for it in ("answer", "rejected")
-            )
-            return torch.log(1 + math.e ** -(BETA * (better - worse) - 1)) - job.task.sft_weight * better, 1
+        if job.task.loss:
+            return other_preference_loss(job.task, model, base, row), 1
         if task == "classification":
             return -class_logits(model, row).log_softmax(-1)[LABELS.index(row["size"])], 1
         if task == "multiple_choice":

@@ -25,6 +25,7 @@ CASES = {
     "dpo-decoder": ("dpo", "llama", {"adapter": LORA}),
     "dpo-encoder-decoder": ("dpo", "t5", {}),
     "simpo": ("dpo", "llama", {"task.loss": "simpo", "task.sft_weight": 0.5}),
+    **{loss: ("dpo", "llama", {"task.loss": loss, "adapter": LORA}) for loss in ("ipo", "hinge", "orpo")},
     "kto-decoder": ("kto", "llama", {"adapter": LORA}),
     "kto-encoder-decoder": ("kto", "t5", {}),
     "reward-decoder": ("reward", "llama", {"adapter": LORA}),
