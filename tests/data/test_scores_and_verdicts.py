@@ -111,6 +111,11 @@ def test_a_column_for_each_label():
         read(scored_text, cells, label=["toxic", "rude"])
 
 
+def test_a_long_list_that_is_nearly_well_formed_is_refused():
+    with pytest.raises(RowError, match="not valid JSON"):
+        read(multi_labelled_text, {"text": "a", "labels": "[" + "'art' " * 200 + "law]"})
+
+
 def test_two_separators_in_a_cell_are_refused():
     with pytest.raises(RowError, match="JSON list"):
         read(multi_labelled_text, {"text": "a", "labels": "arts, crafts|music"})

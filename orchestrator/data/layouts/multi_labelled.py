@@ -12,7 +12,8 @@ LIST_NAMES = ("labels", "tags", "categories")
 
 _SEPARATOR = re.compile(r"[|;,]")
 _QUOTED = re.compile(r"""'([^'\\]*)'|"([^"\\]*)\"""")
-_QUOTED_LIST = re.compile(rf"(\s*({_QUOTED.pattern})\s*,?)+\s*")
+# Possessive, or the spaces between two labels could go to either, and a near miss would take exponential time.
+_QUOTED_LIST = re.compile(rf"(\s*+({_QUOTED.pattern})\s*+,?)+\s*")
 _NUMBERS = re.compile(r"[\d.\s]+")
 _MARKS = {"yes": True, "y": True, "x": True, "no": False, "n": False, "": False}
 
