@@ -59,19 +59,18 @@ def train_worker(
     stops = stop_tokens(job, tokenizer, assignment.data.prompt_form)
     if assignment.data.prompt_form == "chat" and not assignment.resume_from and not job.task_kind.head:
         require_learnable_stop(job, loader, tokenizer)
+    examples = Examples(assignment.data.train.shards)
     if ranks.rank == 0 and not assignment.resume_from:
-        examples = Examples(assignment.data.train.shards)
         warn_of_untrained_tokens(job, loader, tokenizer, examples, emit)
         warn_of_unused_tokens(job, tokenizer, examples, emit)
     load_idle_process(assignment)
-    sizes = Examples(assignment.data.train.shards).sizes
 
     with ExitStack() as stack:
         writer = stack.enter_context(closing(ShareWriter(folder.checkpoints, ranks, emit)))
         configure_malloc(device, plan, is_capped=job.resources.device_memory is not None)
         stack.enter_context(memory_cap(device, job.resources.device_memory))
         meter = MemoryMeter(device)
-        stack.enter_context(attention_for(sizes))
+        stack.enter_context(attention_for(examples.sizes))
         backend = stack.enter_context(closing(load_backend(loader, job, plan, ranks, emit_once)))
         with evaluating(backend.network):
             backend.run(lambda network: verify(network, device, plan.packing))

@@ -67,13 +67,15 @@ class RowShape(NamedTuple):
                 name: np.frombuffer(values, kind).reshape(shape).copy() for name, kind, shape, values in self.content
             }
         each = (self.target_length or self.length) // self.sequences
-        return {
+        example = {
             "input_ids": np.ones(self.length, np.int32),
             "trained": np.arange(self.length) % each >= max(1, each - math.ceil(self.weight / self.sequences)),
-            "target_ids": np.ones(self.target_length, np.int32),
             SEQUENCES: np.full(self.sequences, each),
             "label": np.zeros((), np.int32),
         }
+        if self.target_length:  # as in real examples, it marks those of an encoder-decoder model
+            example["target_ids"] = np.ones(self.target_length, np.int32)
+        return example
 
 
 Shape = tuple[RowShape, ...]

@@ -105,14 +105,13 @@ def refuse_other_job(job: Job, folder: RunFolder, identity: Identity | None = No
 def refuse_other_model(job: Job, origin: RunFolder) -> None:
     earlier = origin.job()
     kinds = (job.task_kind, earlier.task.base_kind)  # the earlier run's own code is not run here
+    key = "adapter.path" if earlier.adapter else "model.path"
     if job.task.type != earlier.task.type and any(kind.head or kind.needs_reference for kind in kinds):
-        key = "adapter.path" if earlier.adapter else "model.path"
         raise JobError(
             f"--from goes on with the same task, and {origin.location} trained {earlier.task.type}. "
             f"To start {job.task.type} from its weights, set {key} to {origin.model} instead."
         )
     if job.task_kind.needs_reference and not kinds[1].needs_reference and kinds[1].name == kinds[0].name:
-        key = "adapter.path" if earlier.adapter else "model.path"
         raise JobError(
             f"--from: {origin.location} was trained without a reference model, and this job needs one. "
             f"To make its weights that reference, set {key} to {origin.model} instead."

@@ -40,7 +40,7 @@ def multiple_choice(request: LayoutRequest, names: Names) -> Layout:
             raise RowError(f"the choices are {shown(offered)}. Give 2 to {MOST_CHOICES}, none of them empty.")
         if column is None:
             return Question(prompt(cells), offered, None)
-        label = one_label(cells[column], column)
+        label = _label(cells[column], column)
         # Among choices that differ from row to row, a number that happens to be one of them is still an index.
         is_index = type(renamed[label]) is int if label in renamed else type(cells[column]) is int and not are_fixed
         is_text = label in renamed and not is_index
@@ -51,13 +51,13 @@ def multiple_choice(request: LayoutRequest, names: Names) -> Layout:
 
 
 def class_name(value: Any, column: str, renamed: dict[str, Any]) -> str:
-    label = one_label(value, column)
+    label = _label(value, column)
     if len(label) > _LONGEST_LABEL:
         raise RowError(f"the label {shown(label)} is a long text. Name the column of labels in data.label.")
     return str(renamed.get(label, label))
 
 
-def one_label(value: Any, column: str) -> str:
+def _label(value: Any, column: str) -> str:
     """1, 1.0 and '1.0' are one label, as a table with a gap turns its whole numbers into floats."""
     if is_missing(value) or (isinstance(value, str) and not value.strip()):
         raise RowError(f"the label in the column {shown(column)} is missing. Fill it in, or drop the row.")

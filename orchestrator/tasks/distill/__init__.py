@@ -25,13 +25,17 @@ if TYPE_CHECKING:
 
     from orchestrator.tasks.base import Objective
 
+_AS_SFT = Layouts(sft.DEFINITION.layout, {})
+
 
 def _either(request: LayoutRequest, names: Names) -> Layout:
     """Serves until `task.documents` is settled."""
-    of_text = "text" in request.keys or (not request.keys and find_column("text", names))
-    if of_text and ("text" in request.keys or not Layouts(sft.DEFINITION.layout, {}).can_read(list(names))):
-        return text.DEFINITION.layout.choose(request, names)
-    return sft.DEFINITION.layout.choose(request, names)
+    if request.keys:
+        are_documents = "text" in request.keys
+    else:
+        are_documents = bool(find_column("text", names)) and not _AS_SFT.can_read(list(names))
+    reader = text.DEFINITION if are_documents else sft.DEFINITION
+    return reader.layout.choose(request, names)
 
 
 class Distill(TaskDefinition):

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-from orchestrator.data.examples import SEQUENCES, Example
+from orchestrator.data.examples import SEQUENCES, Example, sequences_of
 from orchestrator.models.network import Network
 from orchestrator.spec.task_keys import RewardKeys
 from orchestrator.tasks.base import Batch, PerExample, ranking_scores
@@ -25,7 +25,7 @@ class RewardObjective(PerExample):
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         """`ends` has each example's first and last sequence, which are the same in a row that is only to be scored."""
-        sequences = [ids for it in examples for ids in np.split(it["input_ids"], np.cumsum(it[SEQUENCES])[:-1])]
+        sequences = [ids for example in examples for ids in sequences_of(example)]
         counts = np.array([len(example[SEQUENCES]) for example in examples])
         ends = np.stack([counts.cumsum() - counts, counts.cumsum() - 1], axis=1)
         margins = [self._margin + float(example.get(MARGIN, 0)) for example in examples]
